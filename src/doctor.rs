@@ -3,7 +3,7 @@
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 
-use crate::endpoint::{self, Fault, secrets};
+use crate::endpoint::{self, Fault, Secrets};
 use crate::model::Destination;
 use crate::postgres::{Result, Session, Settings};
 use crate::store::{Store, install};
@@ -66,8 +66,8 @@ async fn gather(settings: &Settings, findings: &mut Vec<Finding>) -> Result<()> 
 
 async fn reach(destination: &Destination, settings: &Settings) -> Finding {
     let name = &destination.name;
-    let secret = match secrets::current(destination) {
-        Ok(secret) => secret,
+    let secrets = match Secrets::of(destination) {
+        Ok(secrets) => secrets,
         Err(fault) => {
             let remedy =
                 "Give doctor the same secret to check it. A running daemon reports its own view above or in status.";
@@ -80,7 +80,7 @@ async fn reach(destination: &Destination, settings: &Settings) -> Finding {
         }
     };
     let connect = async {
-        let connection = endpoint::open(destination, settings)?.connect(secret).await?;
+        let connection = endpoint::open(destination, settings)?.connect(&secrets).await?;
         let _ = tokio::time::timeout(std::time::Duration::from_secs(1), connection.close()).await;
         Ok::<_, Fault>(())
     };
@@ -88,7 +88,12 @@ async fn reach(destination: &Destination, settings: &Settings) -> Finding {
         Ok(()) => Finding::new("ok", "endpoint", format!("endpoint {name} is reachable"), None),
         Err(fault) => {
             let remedy = "Check the broker, and the endpoint's URL, password and permissions.";
-            Finding::new("problem", "endpoint_failing", format!("endpoint {name}: {fault}"), Some(remedy))
+            Finding::new(
+                "problem",
+                "endpoint_failing",
+                format!("endpoint {name}: {}", secrets.conceal(fault.0)),
+                Some(remedy),
+            )
         }
     }
 }

@@ -1,5 +1,5 @@
-//! rowcast turns PostgreSQL changes into events. The product is the binary and its SQL API; this library
-//! exists for its tests, benchmarks and fuzz targets, and promises no stable interface.
+//! rowcast turns PostgreSQL changes into events. The product is the binary and its SQL API. A program with a kind of
+//! endpoint of its own uses [`endpoint`] and [`cli::main`]; the rest is public only for tests, benchmarks and fuzzing.
 //!
 //! Each group imports only from those below it.
 
@@ -15,6 +15,7 @@ pub mod endpoint;
 pub mod store;
 pub mod wal;
 
+pub mod format;
 pub mod metrics;
 pub mod postgres;
 

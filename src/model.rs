@@ -146,6 +146,15 @@ pub struct Routed {
     pub defect: Option<Arc<Defect>>,
 }
 
+/// An event on its way to an endpoint.
+#[derive(Debug)]
+pub struct Outgoing {
+    pub event: Arc<Event>,
+    pub entity_id: EntityId,
+    /// It comes from the error log, and so may follow later events.
+    pub is_retry: bool,
+}
+
 #[derive(Debug)]
 pub struct Defect {
     pub cause: String,
@@ -181,14 +190,28 @@ impl PartialEq for Secret {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct Destination {
     pub name: String,
-    /// Without its password.
+    /// Unlike its id, differs from that of any endpoint in any other database.
+    pub identity: String,
+    /// Whether events come from it instead.
+    pub listens: bool,
+    /// Without its password and, for HTTP, its query.
     pub url: String,
-    /// The URL's password, still percent-encoded.
+    /// Still percent-encoded.
     pub password: Option<Secret>,
+    pub query: Option<Secret>,
     pub options: serde_json::Value,
     pub on_unroutable: OnUnroutable,
+    pub bundle_size: usize,
+    #[serde(rename = "timeout")]
+    pub timeout_ms: Option<u64>,
     #[serde(rename = "secret_cache")]
     pub secret_cache_ms: u64,
+}
+
+impl Destination {
+    pub fn scheme(&self) -> &str {
+        self.url.split(':').next().unwrap_or_default()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]

@@ -122,7 +122,7 @@ create or replace function rowcast.asyncapi() returns jsonb language sql stable 
                concat(regexp_replace(c.event, '[^A-Za-z0-9._-]', '_', 'g'), '.v', v.version,
                       case when c.event ~ '[^A-Za-z0-9._-]' then '.' || left(md5(c.event), 8) end)::text collate "C" as id
         from rowcast.activations a
-        join rowcast._endpoints p on p.name = a.endpoint and not p.removed and p.url like 'amqp%'
+        join rowcast._endpoints p on p.name = a.endpoint and not p.removed and p.url ~ '^amqps?:' and not p.options ?| '{format,prefix}'
         join rowcast.catalog c on c.event = a.event,
         lateral unnest(case when a.version is null and c.kind = 'business' then c.versions else array[a.version] end) wanted,
         lateral (select version, rowcast._schema(c.event, c.description, v) from rowcast._catalog_version(c.event, rowcast._version_number(wanted)) v) v (version, schema)

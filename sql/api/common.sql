@@ -6,6 +6,14 @@ begin
     raise exception using message = message, hint = remedy, errcode = code;
 end $$;
 
+-- "Did you mean", if one of the known words shares most of its letter pairs with the given one.
+create or replace function rowcast._suggestion(given text, known text[]) returns text language sql immutable
+return (select format('Did you mean %s? ', word) from unnest(known) word, lateral (
+            select count(*) filter (where strpos('^' || word || '$', substr('^' || lower(given) || '$', at, 2)) > 0)
+                   / (greatest(length(given), length(word)) + 1.0)
+            from generate_series(1, least(length(given), 100) + 1) at) shared (share)
+        where share >= 0.5 order by share desc limit 1);
+
 -- The role that called the API, also inside a function that runs with the installer's rights.
 -- Null inside a subscription, which runs in someone else's session.
 create or replace function rowcast._caller() returns oid language plpgsql stable set search_path = pg_catalog, pg_temp as $$

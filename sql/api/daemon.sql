@@ -38,7 +38,9 @@ create or replace function rowcast._endpoint_configs() returns jsonb
 language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
 begin
     return to_jsonb(array(
-        select jsonb_build_object('id', e.id, 'name', e.name, 'url', e.url, 'options', e.options, 'paused', e.paused, 'password', p.escaped)
+        select jsonb_build_object('id', e.id, 'name', e.name, 'url', e.url, 'identity', e.identity, 'listens', e.listens, 'paused', e.paused,
+                                  'options', e.options || case when e.listens and e.paused then '{"paused": true}' else '{}' end::jsonb,
+                                  'password', p.escaped, 'query', p.query)
             || (select jsonb_object_agg(name, coalesce(to_jsonb(amount), to_jsonb(value)))
                 from rowcast._effective_settings where endpoint_id = e.id)
         from rowcast._endpoints e left join rowcast._passwords p on p.endpoint_id = e.id
@@ -65,6 +67,7 @@ begin
         'flushed_lsn', pg_current_wal_flush_lsn(),
         'replicated_lsn', rowcast._replicated_lsn(),
         'storage_left', (select budget - used from rowcast._storage),
+        'threads', rowcast._setting('threads'),
         'endpoints', rowcast._endpoint_configs(),
         'limits', array(select jsonb_build_object(
                             'id', l.id, 'entity_id', l.entity_id, 'endpoint_id', l.endpoint_id, 'events', l.events,

@@ -1,16 +1,20 @@
 -- Without the privilege, a role has only its own endpoints.
-create or replace function rowcast._endpoint_id(endpoint text, privilege text default 'manage_endpoints') returns bigint
+-- With `listens` null, a listener will do as well.
+create or replace function rowcast._endpoint_id(endpoint text, privilege text default 'manage_endpoints', listens boolean default false) returns bigint
 language plpgsql stable as $$
 declare
     has_all constant boolean := rowcast._holds(privilege);
     found_id constant bigint := (select id from rowcast._endpoints where name = endpoint and not removed and (has_all or rowcast._acts_as(owner)));
 begin
-    if found_id is null then
+    if (select e.listens from rowcast._endpoints e where id = found_id) <> listens then
+        perform rowcast._refuse(format('%s is %s', endpoint, case when listens then 'an endpoint, not a listener' else 'a listener, not an endpoint' end),
+            'Events go to endpoints, and come from listeners.', 'wrong_object_type');
+    elsif found_id is null then
         perform rowcast._refuse(
             -- A URL given by mistake may hold a password.
             case when endpoint ~ '[:@]' then 'an endpoint is named here, not given by its URL'
                  else format('there is no endpoint %L%s', endpoint, case when not has_all then ' of your own' end) end,
-            (select coalesce('The endpoints are ' || string_agg(name, ', ' order by name) || '. ', '')
+            (select concat(rowcast._suggestion(endpoint, array_agg(name)), 'The endpoints are ' || string_agg(name, ', ' order by name) || '. ')
              from rowcast._endpoints where not removed and (has_all or rowcast._acts_as(owner)))
             || 'Add one with rowcast.add_endpoint or: rowcast endpoint add NAME URL',
             'undefined_object');
@@ -26,103 +30,62 @@ begin
         union select entity_id from rowcast._backlog where endpoint_id = target) lanes;
 end $$;
 
--- Checks an AMQP URL and takes its password out. No message quotes the URL.
-create or replace function rowcast._split_url(url text, out public_url text, out password text) language plpgsql stable as $$
+-- With keep_secrets, a URL that has none of its own and is otherwise unchanged keeps those that are stored.
+create or replace function rowcast._put_endpoint(name text, given_url text, options jsonb, listens boolean, keep_secrets boolean default false)
+returns void language plpgsql as $$
+#variable_conflict use_column
 declare
-    address constant text := '(?:[A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\])(?::\d{1,5})?';
-    form constant text := 'Write amqp://user@host:port/vhost or amqps://, with a comma between hosts. '
-        'Escape special characters, as in %2f for the vhost / and %40 for @.';
-    parts text[] := regexp_match(trim(url, E' \t\r\n'),
-        '^([A-Za-z]+)://(?:([^:/?#\s]*)(?::([^/?#\s]*))?@)?([^@/?#]*)(/[^@/?#\s]*)?(\?[^@#\s]*)?$');
+    settings constant text[] := array(select name from rowcast._setting_definitions where per_endpoint);
+    before constant rowcast._endpoints := (select e from rowcast._endpoints e where e.name = _put_endpoint.name and not removed);
+    given jsonb := coalesce(options, '{}');
+    parts record;
+    target bigint;
 begin
-    if lower(substring(url from '^\s*([A-Za-z+]+)://')) not in ('amqp', 'amqps') then
-        perform rowcast._refuse('the URL''s scheme is not a kind of endpoint', 'The schemes are amqp and amqps.');
-    elsif parts is null or parts[4] !~ format('^%s(,%1$s)*$', address) or url ~ '%(?![0-9A-Fa-f]{2})'
-        or exists (select from regexp_matches(parts[4], ':(\d+)(?:,|$)', 'g') port where port[1]::int not between 1 and 65535)
-    then
-        perform rowcast._refuse('the URL is malformed', form);
-    elsif parts[6] !~ '^(\?(heartbeat|frame_max)=\d{1,6})(&(heartbeat|frame_max)=\d{1,6})*$' then
-        perform rowcast._refuse('the URL has an unknown parameter', 'The parameters are heartbeat and frame_max, each a number.');
+    if (name ~ '^(?!sql\.)[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$') is not true then
+        perform rowcast._refuse('the endpoint''s name is wrong',
+            'Use at most 63 letters, digits, _, . and -, not starting with sql. The URL comes second.');
+    elsif jsonb_typeof(given) <> 'object' or octet_length(given::text) > 65536 then
+        perform rowcast._refuse('the options are not a JSON object of at most 64 kB', 'Write them like {"queue": "orders"}.');
     end if;
-    -- The specification reads a bare trailing slash as a vhost with an empty name, which nobody means.
-    public_url := concat(lower(parts[1]), '://', parts[2] || '@', parts[4], nullif(parts[5], '/'), parts[6]);
-    password := parts[3];
-end $$;
+    parts := rowcast._split_url(given_url);
+    given := jsonb_strip_nulls(jsonb_build_object('address', parts.address)) || given;
+    perform rowcast._check_options(parts.url, given, listens);
+    if keep_secrets and before.url = parts.url then
+        select coalesce(parts.password, case when not given ? 'secret' then escaped end), coalesce(parts.query, query)
+        into parts.password, parts.query from (select) always left join rowcast._passwords on endpoint_id = before.id;
+    end if;
+    if parts.password is not null and given ? 'secret' then
+        perform rowcast._refuse('the endpoint has both a secret and a password', 'Take the password out of the URL.');
+    elsif parts.url ~ '^(eventgrid|sb):' and parts.password is null and not given ? 'secret' then
+        perform rowcast._refuse('the endpoint needs its access key', 'Name it in the option secret.');
+    -- A removed endpoint's errors pass to the next one of its name.
+    elsif not rowcast._holds('manage_endpoints') and (rowcast._caller() is null
+        or exists (select from rowcast._endpoints e where e.name = _put_endpoint.name and not rowcast._acts_as(owner))) then
+        perform rowcast._refuse(format('the name %s belongs to another role''s endpoint', name), 'Choose another.', 'insufficient_privilege');
+    end if;
+    perform rowcast._endpoint_id(name, listens => listens) where before.id is not null;
 
-create or replace function rowcast._check_option(name text, value jsonb) returns void language plpgsql stable as $$
-declare
-    word text := case when jsonb_typeof(value) = 'string' then value #>> '{}' end;
-    expected text;
-begin
-    if name not in ('secret', 'exchange', 'queue', 'routing_key', 'headers', 'ca_file') then
-        perform rowcast._refuse(format('there is no endpoint option %L', name),
-            format('The options are secret, exchange, queue, routing_key, headers, ca_file, %s.',
-                   (select string_agg(d.name, ', ') from rowcast._setting_definitions d where per_endpoint)));
-    end if;
-    expected := case
-        when name = 'secret' and (word ~ '^[A-Za-z0-9_-]{1,100}$') is not true
-            then 'the name of a secret, in letters, digits, _ and -'
-        when name in ('exchange', 'queue') and (octet_length(convert_to(word, 'UTF8')) between 1 and 255) is not true
-            then 'a name of 1 to 255 bytes'
-        when name = 'routing_key' and (word ~ '^([^{}]|\{(event|entity|category|legal_entity|data\.[^{}]+)\})*$') is not true
-            then 'text with {event}, {entity}, {category}, {legal_entity} or {data.COLUMN} in it'
-        when name = 'headers' and (jsonb_typeof(value) <> 'array' or jsonb_array_length(value) > 64
-                or value @? 'strict $[*] ? (@.type() != "string" || @ == "CC" || @ == "BCC" || !(@ like_regex "^.{1,63}$"))')
-            then 'a list of at most 64 names: category, event, legal_entity or a column (RabbitMQ reserves CC and BCC)'
-        when name = 'ca_file' and (word like '/%') is not true
-            then 'the absolute path of a PEM file on the daemon''s machine'
-    end;
-    if expected is not null then
-        perform rowcast._refuse(format('the endpoint option %s is wrong', name), format('Give %s.', expected));
-    end if;
+    insert into rowcast._endpoints (name, url, options, listens, owner)
+    values (_put_endpoint.name, parts.url, given - settings, _put_endpoint.listens,
+            case when not _put_endpoint.listens then nullif(rowcast._caller(), rowcast._installer()) end)
+    on conflict (name) where not removed do update set url = excluded.url, options = excluded.options
+    returning id into target;
+    perform rowcast._require_read_of_lanes(target);
+    perform rowcast._audit(case when listens then 'add_listener' else 'add_endpoint' end, jsonb_build_object('name', name, 'url', parts.url, 'options', given));
+    delete from rowcast._passwords where endpoint_id = target;
+    insert into rowcast._passwords select target, parts.password, parts.query where coalesce(parts.password, parts.query) is not null;
+    perform rowcast.set_setting(key, value, _put_endpoint.name) from jsonb_each_text(given) where key = any (settings);
+    perform rowcast._orders_changed();
 end $$;
 
 -- Adds an endpoint, or replaces its URL and options. Its activations and backlog stay.
 create or replace function rowcast.add_endpoint(name text, url text, options jsonb default '{}') returns void
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
-#variable_conflict use_column
-declare
-    settings constant text[] := array(select name from rowcast._setting_definitions where per_endpoint);
-    given jsonb := coalesce(options, '{}');
-    address record;
-    target bigint;
-begin
-    if (name ~ '^(?!sql\.)[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$') is not true then
-        perform rowcast._refuse('the endpoint''s name is wrong', 
-            'Use at most 63 letters, digits, _, . and -, not starting with sql. The URL comes second.');
-    elsif jsonb_typeof(given) <> 'object' then
-        perform rowcast._refuse('the options are not a JSON object', 'Write them like {"queue": "orders"}.');
-    end if;
-    address := rowcast._split_url(url);
-    perform rowcast._check_option(key, value) from jsonb_each(given - settings);
-    if address.password is not null and given ? 'secret' then
-        perform rowcast._refuse('the endpoint has both a secret and a password', 'Take the password out of the URL.');
-    elsif given ? 'ca_file' and address.public_url not like 'amqps:%' then
-        perform rowcast._refuse('ca_file has no use without TLS', 'Start the URL with amqps://.');
-    elsif not rowcast._holds('manage_endpoints') and given ?| '{secret,ca_file,endpoints_per_event}' then
-        perform rowcast._refuse('secret, ca_file and endpoints_per_event take the privilege manage_endpoints',
-            'Put your own password in the URL.', 'insufficient_privilege');
-    -- A removed endpoint's errors pass to the next one of its name.
-    elsif not rowcast._holds('manage_endpoints') and (rowcast._caller() is null
-        or exists (select from rowcast._endpoints e where e.name = add_endpoint.name and not rowcast._acts_as(owner))) then
-        perform rowcast._refuse(format('the name %s belongs to another role''s endpoint', name), 'Choose another.', 'insufficient_privilege');
-    end if;
-
-    insert into rowcast._endpoints (name, url, options, owner)
-    values (add_endpoint.name, address.public_url, given - settings, nullif(rowcast._caller(), rowcast._installer()))
-    on conflict (name) where not removed do update set url = excluded.url, options = excluded.options
-    returning id into target;
-    perform rowcast._require_read_of_lanes(target);
-    perform rowcast._audit('add_endpoint', jsonb_build_object('name', name, 'url', address.public_url, 'options', given));
-    delete from rowcast._passwords where endpoint_id = target;
-    insert into rowcast._passwords select target, address.password where address.password is not null;
-    perform rowcast.set_setting(key, value, add_endpoint.name) from jsonb_each_text(given) where key = any (settings);
-    perform rowcast._orders_changed();
-end $$;
+language sql security definer set search_path = pg_catalog, pg_temp
+return rowcast._put_endpoint(name, url, options, listens => false);
 
 create or replace function rowcast._set_paused(endpoint text, pause boolean) returns void language plpgsql as $$
 declare
-    target bigint := rowcast._endpoint_id(endpoint);
+    target bigint := rowcast._endpoint_id(endpoint, listens => null);
 begin
     update rowcast._endpoints set paused = pause where id = target;
     perform rowcast._audit(case when pause then 'pause_endpoint' else 'resume_endpoint' end, jsonb_build_object('endpoint', endpoint));
@@ -204,13 +167,15 @@ begin
 end $$;
 
 create or replace view rowcast._endpoint_states as
-select e.name, e.url, e.options, coalesce(e.owner, rowcast._installer()) as owner,
+select e.name, e.listens, coalesce(k.kind, 'subscriptions') as kind, e.url, e.options, coalesce(e.owner, rowcast._installer()) as owner,
        case when e.paused then 'paused' when o.fault is not null then 'failing' else 'ready' end as state,
        o.fault as reason,
        case when o.fault is not null then o.changed_at end as failing_since
 from rowcast._endpoints e
+left join rowcast._kinds k on k.scheme = split_part(e.url, ':', 1)
 left join rowcast._outlets o on o.endpoint_id = e.id
 where not e.removed;
 
 create or replace view rowcast.endpoints with (security_barrier) as
-select * from rowcast._endpoint_states where (select rowcast._holds('monitor', 'activate', 'manage_endpoints')) or rowcast._acts_as(owner);
+select name, kind, url, options, owner, state, reason, failing_since from rowcast._endpoint_states
+where not listens and ((select rowcast._holds('monitor', 'activate', 'manage_endpoints')) or rowcast._acts_as(owner));

@@ -5,9 +5,9 @@ from rowcast._errors r left join rowcast._endpoints p on p.name = r.endpoint and
 create or replace view rowcast.errors with (security_barrier) as
 select r.id, r.endpoint, e.name as entity, r.event, r.legal_entity, r.control_number, r.state,
        r.cause, r.attempts, r.first_attempt_at, r.last_attempt_at, r.next_attempt_at,
-       case when rowcast._may_read_entity(e.name, e.business, e.relation) then convert_from(r.payload, 'UTF8')::json end as payload
+       case when e.id is null or rowcast._may_read_entity(e.name, e.business, e.relation) then convert_from(r.payload, 'UTF8')::json end as payload
 from rowcast._error_states r
-join rowcast._entities e on e.id = r.entity_id
+left join rowcast._entities e on e.id = r.entity_id
 where (select rowcast._holds('manage_endpoints')) or rowcast._acts_as(r.owner);
 
 create or replace function rowcast._own_errors(ids bigint[]) returns bigint[] language plpgsql stable as $$
@@ -69,10 +69,10 @@ declare
     lane record;
     destination bigint;
     attempts_allowed integer;
-    resent bigint := 0;
+    resent bigint := rowcast._resend_messages(own, endpoint);
 begin
     for lane in select coalesce(endpoint, r.endpoint) as endpoint, r.entity_id, array_agg(r.id) as ids
-                from rowcast._errors r where r.id = any (own) group by 1, 2 loop
+                from rowcast._errors r where r.id = any (own) and r.entity_id is not null group by 1, 2 loop
         destination := rowcast._endpoint_id(lane.endpoint);
         perform rowcast._require_read(lane.entity_id), rowcast._complete_errors(lane.ids, lane.entity_id);
         perform rowcast._check_tenancy(lane.ids, lane.entity_id, destination);

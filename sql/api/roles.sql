@@ -7,21 +7,21 @@ with shared (catalog, switching, endpoints, monitoring, security) as (values (
     '{activate,deactivate,remove_activation,subscribe,unsubscribe,endpoints}'::text[],
     '{add_endpoint,remove_endpoint,pause_endpoint,resume_endpoint,test_endpoint,_test_outcome,_mark,endpoints,errors,resend,discard,
       backlog,discard_backlog}'::text[],
-    '{status,lanes,limits,settings,gaps,endpoints,activations,_mark,_progress}'::text[],
+    '{status,lanes,limits,settings,gaps,endpoints,listeners,activations,_mark,_progress}'::text[],
     '{grants,assignments}'::text[]))
 select privileges.* from shared, lateral (values
     ('monitor', monitoring),
     ('view_catalog', catalog || '{entities}'),
     ('activate', catalog || switching || '{entities,set_entity,define_event,define_version,_start_tail,_check_tail,_end_tails,
                                            _private_tables,_describe,_charset}'),
-    ('manage_endpoints', monitoring || endpoints || '{set_limit,remove_limit,set_setting}'),
+    ('manage_endpoints', monitoring || endpoints || '{set_limit,remove_limit,set_setting,add_listener,remove_listener,history,find_history,replay}'),
     ('subscribe', catalog || switching || endpoints),
     ('raise', '{raise,set_context}'),
     ('suppress', '{suppress}'),
     ('view_security', security),
     ('manage_security', security || '{catalog,grant_privilege,revoke_privilege,assign_event,unassign_event}'),
     ('run', '{_lead,_resume,_orders,_save,_read_backlog,_read_retries,_report_fault,_report_gap,_describe,_charset,_check_tables,_sweep,
-              _run_deferred,_gauges,_problem_codes,_examine}')
+              _run_deferred,_keep_history,_receive,_gauges,_problem_codes,_examine}')
 ) privileges;
 
 create or replace function rowcast._apply_grants(grantee regrole) returns void language plpgsql as $$
@@ -139,5 +139,5 @@ begin
         "arguments": {"type": "jsonb", "description": "Its arguments, without secrets"}}',
         format('Someone called rowcast.%s', call), 1, false, null)
     from (select distinct proname from pg_proc where pronamespace = 'rowcast'::regnamespace and proname !~ '^_'
-          and proname not in ('raise', 'set_context', 'event_schema', 'asyncapi', 'create_slot')) calls (call);
+          and proname not in ('raise', 'set_context', 'event_schema', 'asyncapi', 'create_slot', 'find_history')) calls (call);
 end $$;

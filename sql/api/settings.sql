@@ -7,6 +7,10 @@ values
     ('max_in_flight', 'integer', 1, 65536, '4096', true, 'Events sent and not yet confirmed; 1 gives strict order'),
     ('give_up_after', 'duration or off', 1e3, 31622400e3, 'off', true, 'Time in the backlog after which events move to the error log'),
     ('on_unroutable', 'log or drop', null, null, 'log', true, 'What becomes of an event that no queue takes'),
+    ('bundle_size', 'integer', 1, 1000, '1', true, 'Events in one message or request; above 1 they are a JSON array'),
+    ('timeout', 'duration or 0', 100, 300e3, '10 seconds', true, 'How long an HTTP request may take; 0 means the default'),
+    ('retention', 'duration', 3600e3, 316224000e3, '7 days', true, 'How long history keeps events, and a listener the ids of messages'),
+    ('threads', 'integer', 1, 64, '1', false, 'The daemon''s threads; those past the first format and send'),
     ('storage_budget', 'size', 1048576, 1e15, '10 GB', false, 'Room for the backlog and the error log together');
 
 -- A count, milliseconds or bytes. Null for a word.
@@ -42,7 +46,7 @@ join rowcast._endpoints e on e.id = s.endpoint_id;
 create or replace function rowcast._fits(definition rowcast._setting_definitions, value text) returns boolean
 language plpgsql stable as $$
 begin
-    return value = any (string_to_array(definition.kind, ' or ')) and value in ('off', 'log', 'drop')
+    return value = any (string_to_array(definition.kind, ' or ')) and value in ('off', 'log', 'drop', '0')
         or coalesce(rowcast._amount(definition.kind, value) between definition.least and definition.most, false);
 exception when data_exception then
     return false;
@@ -52,22 +56,25 @@ create or replace function rowcast.set_setting(name text, value text, endpoint t
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
     definition rowcast._setting_definitions;
-    target bigint := case when endpoint is not null then rowcast._endpoint_id(endpoint) end;
+    target bigint := case when endpoint is not null then rowcast._endpoint_id(endpoint, listens => null) end;
 begin
     select * into definition from rowcast._setting_definitions d where d.name = lower(set_setting.name);
     value := lower(trim(value));
     if not found then
         perform rowcast._refuse(format('there is no setting %L', name),
-            format('The settings are %s.', (select string_agg(d.name, ', ') from rowcast._setting_definitions d)));
+            (select concat(rowcast._suggestion(set_setting.name, array_agg(d.name)), 'The settings are ', string_agg(d.name, ', '), '.')
+             from rowcast._setting_definitions d));
     elsif target is not null and not definition.per_endpoint then
         perform rowcast._refuse(format('%s is one setting for all endpoints', name), 'Leave the endpoint out.');
     elsif value is not null and not rowcast._fits(definition, value) then
         perform rowcast._refuse(format('%s cannot be %L', definition.name, value), format('Give %s.', case definition.kind
             when 'integer' then format('a whole number from %s to %s', definition.least, definition.most)
             when 'size' then 'a size of at least 1 MB, such as 10 GB'
-            when 'duration' then 'a duration of at most a day, such as 500 ms or 5 minutes'
-            when 'duration or off' then 'a duration from a second to a year, such as 24 hours, or off'
-            else definition.kind end));
+            when 'log or drop' then definition.kind
+            else format('a %s, such as 5 minutes, from %s to %s; a bare number is milliseconds', definition.kind,
+                        justify_hours(definition.least * interval '1 ms'), justify_hours(definition.most * interval '1 ms')) end));
+    elsif definition.name = 'bundle_size' and value <> '1' and not (select (rowcast._kind(url)).bundles from rowcast._endpoints where id = target) then
+        perform rowcast._refuse(format('%s cannot send bundles', endpoint), 'Its kind batches events by itself.');
     end if;
     delete from rowcast._settings s where s.name = definition.name and s.endpoint_id is not distinct from target;
     insert into rowcast._settings (name, endpoint_id, value)

@@ -11,8 +11,6 @@ begin
     if target is null then
         insert into rowcast._endpoints (name, url, options, owner)
         values ('sql.' || pg_get_userbyid(subscriber), 'sql:', '{}', nullif(subscriber, rowcast._installer())) returning id into target;
-        -- A batch must finish within the endpoint's deadline, however slow its handlers.
-        insert into rowcast._settings (name, endpoint_id, value) values ('max_in_flight', target, '100');
         perform rowcast._orders_changed();
     end if;
     return target;

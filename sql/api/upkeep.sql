@@ -134,7 +134,7 @@ begin
     perform rowcast._truncate_if_empty('rowcast._backlog'), rowcast._truncate_if_empty('rowcast._errors'),
             rowcast._truncate_if_empty('rowcast._signals', 8000000);
     delete from rowcast._tails where pid not in (select pid from pg_stat_activity);
-    return coalesce(moved, 0) > 0;
+    return rowcast._expire_history() or coalesce(moved, 0) > 0;
 exception when lock_not_available then
     return false;
 end $$;

@@ -18,6 +18,9 @@ create table rowcast._endpoints (
     name      text not null,
     url       text not null,
     options   jsonb not null,
+    -- Names its publishers to a broker that other databases may write to.
+    identity  uuid not null default gen_random_uuid(),
+    listens   boolean not null default false,
     -- Null for the installer, so that a dump restores under another.
     owner     regrole,
     paused    boolean not null default false,
@@ -29,7 +32,14 @@ create unique index on rowcast._endpoints (name) where not removed;
 
 create table rowcast._passwords (
     endpoint_id bigint primary key references rowcast._endpoints,
-    escaped     text not null
+    escaped     text,
+    -- Of an HTTP URL, where it often holds a signature.
+    query       text
+);
+
+create table rowcast._custom_kinds (
+    scheme  text primary key,
+    options text[] not null
 );
 
 create table rowcast._settings (
@@ -282,9 +292,10 @@ create table rowcast._errors (
     id               bigint generated always as identity primary key,
     -- By name, so that errors outlive their endpoint and follow its replacement.
     endpoint         text not null,
-    entity_id        bigint not null,
-    control_number   bigint not null,
-    event            text not null,
+    -- A listener's message has neither.
+    entity_id        bigint,
+    control_number   bigint,
+    event            text,
     legal_entity     text,
     cause            text not null,
     attempts         integer not null,
@@ -298,6 +309,32 @@ create table rowcast._errors (
 ) with (autovacuum_vacuum_scale_factor = 0.02);
 create index on rowcast._errors (endpoint, entity_id, next_attempt_at, control_number) where next_attempt_at is not null;
 create index on rowcast._errors (control_number);
+
+create table rowcast._history (
+    control_number bigint,
+    endpoint_id    bigint,
+    entity_id      bigint not null,
+    committed_at   timestamptz not null,
+    stored_at      timestamptz not null default now(),
+    event          text not null,
+    legal_entity   text,
+    key            text collate "C",
+    correlation_id text collate "C",
+    payload        bytea not null,
+    primary key (control_number, endpoint_id)
+) with (autovacuum_vacuum_scale_factor = 0.02);
+create index on rowcast._history (endpoint_id, stored_at);
+create index on rowcast._history (key) where key is not null;
+create index on rowcast._history (correlation_id) where correlation_id is not null;
+
+-- A digest of the id of each message that a listener has raised.
+create table rowcast._received (
+    listener_id bigint,
+    message_id  bytea,
+    received_at timestamptz not null default now(),
+    primary key (listener_id, message_id)
+) with (autovacuum_vacuum_scale_factor = 0.02);
+create index on rowcast._received (listener_id, received_at);
 
 -- Sums to the bytes in the backlog and the error log. Writers only append, so they never wait for each other.
 create table rowcast._usage (

@@ -6,7 +6,7 @@ use std::time::Duration;
 use backon::{ConstantBuilder, Retryable};
 use futures_util::TryStreamExt;
 use serde_json::value::RawValue;
-use tokio_postgres::types::{Json, Type};
+use tokio_postgres::types::{FromSqlOwned, Json, Type};
 use tokio_postgres::{Row, RowStream};
 
 use super::{Outcome, output};
@@ -46,12 +46,10 @@ impl Api {
         Ok(self.session.query_typed_raw(sql, arguments.iter().map(|text| (text, Type::TEXT))).await?)
     }
 
-    pub async fn count(&self, sql: &str, arguments: &Texts<'_>) -> Result<i64> {
-        Ok(self.call(sql, arguments).await?.first().map_or(Ok(0), |row| row.try_get(0))?)
-    }
-
-    pub async fn text(&self, sql: &str, arguments: &Texts<'_>) -> Result<Option<String>> {
-        Ok(self.call(sql, arguments).await?.first().map_or(Ok(None), |row| row.try_get(0))?)
+    /// The first column of a statement's one row.
+    pub async fn value<T: FromSqlOwned>(&self, sql: &str, arguments: &Texts<'_>) -> Result<T> {
+        let rows = self.call(sql, arguments).await?;
+        Ok(rows.first().ok_or_else(|| Error::Protocol("the statement gave no row".into()))?.try_get(0)?)
     }
 
     /// A query's rows as JSON objects, not parsed, so that an event's numbers stay as they are.

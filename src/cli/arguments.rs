@@ -2,6 +2,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use jiff::SignedDuration;
 use tracing::Level;
 
+use super::endpoints::{EndpointCommand, HistoryCommand, ListenerCommand};
 use super::framework::FrameworkCommand;
 
 /// Turns PostgreSQL changes into events with control numbers, and publishes them to RabbitMQ.
@@ -78,6 +79,12 @@ pub enum Command {
     /// Add, list, pause, resume and remove endpoints
     #[command(subcommand)]
     Endpoint(EndpointCommand),
+    /// Add, list and remove listeners, which turn a queue's messages into business events
+    #[command(subcommand)]
+    Listener(ListenerCommand),
+    /// List, read and replay the events that history endpoints keep
+    #[command(subcommand)]
+    History(HistoryCommand),
     /// Send a table's events to an endpoint
     Activate {
         #[command(flatten)]
@@ -143,66 +150,6 @@ pub struct Answer {
     /// This is a copy, and the original lives on: forget endpoints, activations and stored events
     #[arg(long)]
     pub clone: bool,
-}
-
-#[derive(Subcommand)]
-pub enum EndpointCommand {
-    /// Add an endpoint, or replace its URL and options
-    Add {
-        name: String,
-        /// amqp://user@host:port/vhost or amqps://, with commas between several hosts
-        url: String,
-        #[command(flatten)]
-        options: EndpointOptions,
-    },
-    /// List endpoints
-    List,
-    /// Send one event, marked as a test, through the daemon
-    Test {
-        name: String,
-        /// By default one that is activated to it
-        #[arg(long)]
-        event: Option<String>,
-        /// The event's data; by default a sample
-        #[arg(long, value_name = "JSON")]
-        payload: Option<String>,
-    },
-    /// Let an endpoint's events wait
-    Pause { name: String },
-    /// Send what waits, and go on
-    Resume { name: String },
-    /// Remove an endpoint that has no events left
-    Remove {
-        name: String,
-        /// Even if it has events, which are lost
-        #[arg(long)]
-        discard: bool,
-        /// Give its activations, waiting events and errors to this endpoint
-        #[arg(long, value_name = "ENDPOINT")]
-        move_to: Option<String>,
-    },
-}
-
-#[derive(Args, serde::Serialize)]
-pub struct EndpointOptions {
-    /// The systemd credential, or the NAME of ROWCAST_SECRET_<NAME>, that holds the password
-    #[arg(long, value_name = "NAME")]
-    secret: Option<String>,
-    /// By default rowcast.<endpoint>
-    #[arg(long)]
-    exchange: Option<String>,
-    /// Declare this quorum queue if it is missing, and bind it to everything
-    #[arg(long)]
-    queue: Option<String>,
-    /// By default {event}.{legal_entity}
-    #[arg(long, value_name = "TEMPLATE")]
-    routing_key: Option<String>,
-    /// Send as headers: category, event, legal_entity or columns
-    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
-    headers: Option<Vec<String>>,
-    /// A PEM file of authorities to trust besides the system's
-    #[arg(long, value_name = "PATH")]
-    ca_file: Option<String>,
 }
 
 #[derive(Args)]

@@ -1,37 +1,8 @@
-//! Commands that change endpoints, activations, limits and settings.
+//! Commands that change activations, limits and settings.
 
 use super::api::Api;
-use super::arguments::{Activation, EndpointCommand, LimitCommand, Scope, SettingCommand};
-use super::{Outcome, framework, output};
-
-pub async fn endpoint(api: &Api, command: EndpointCommand) -> Outcome {
-    let (name, done) = match command {
-        EndpointCommand::List => return api.list("select * from rowcast.endpoints order by name", &[]).await,
-        EndpointCommand::Test { name, event, payload } => {
-            return framework::test_endpoint(api, &name, event.as_deref(), payload.as_deref()).await;
-        }
-        EndpointCommand::Add { name, url, options } => {
-            let options = serde_json::to_string(&options).map_err(std::io::Error::from)?;
-            let add = "select rowcast.add_endpoint($1, $2, jsonb_strip_nulls($3::jsonb))";
-            api.call(add, &[Some(&name), Some(&url), Some(&options)]).await?;
-            (name, "Added")
-        }
-        EndpointCommand::Pause { name } => {
-            api.call("select rowcast.pause_endpoint($1)", &[Some(&name)]).await?;
-            (name, "Paused")
-        }
-        EndpointCommand::Resume { name } => {
-            api.call("select rowcast.resume_endpoint($1)", &[Some(&name)]).await?;
-            (name, "Resumed")
-        }
-        EndpointCommand::Remove { name, discard, move_to } => {
-            let remove = "select rowcast.remove_endpoint($1, $2::boolean, $3)";
-            api.call(remove, &[Some(&name), Some(&discard.to_string()), move_to.as_deref()]).await?;
-            (name, "Removed")
-        }
-    };
-    Ok(output::say(&format!("{done} endpoint {name}."))?)
-}
+use super::arguments::{Activation, LimitCommand, Scope, SettingCommand};
+use super::{Outcome, output};
 
 pub async fn activate(api: &Api, activation: Activation, [matching, watch, version]: [Option<String>; 3]) -> Outcome {
     let Activation { table, endpoint, events, legal_entity } = activation;
@@ -70,7 +41,7 @@ pub async fn limit(api: &Api, command: LimitCommand) -> Outcome {
         }
         LimitCommand::Remove { per, scope: Scope { entity, endpoint } } => {
             let remove = "select rowcast.remove_limit($1::interval, $2, $3)";
-            let removed = api.count(remove, &[per.as_deref(), entity.as_deref(), endpoint.as_deref()]).await?;
+            let removed: i64 = api.value(remove, &[per.as_deref(), entity.as_deref(), endpoint.as_deref()]).await?;
             Ok(output::say(&format!("Limits removed: {removed}"))?)
         }
     }

@@ -1,11 +1,9 @@
 //! The catalog, entities, versions, business events, subscriptions and roles.
 
-use std::time::{Duration, Instant};
-
 use clap::{Args, Subcommand};
 
 use super::api::Api;
-use super::{Failure, Outcome, output};
+use super::{Outcome, output};
 
 #[derive(Subcommand)]
 pub enum FrameworkCommand {
@@ -244,7 +242,7 @@ pub async fn execute(api: &Api, command: FrameworkCommand) -> Outcome {
 }
 
 async fn catalog(api: &Api, command: CatalogCommand) -> Outcome {
-    let document = match command {
+    let document: String = match command {
         CatalogCommand::List(CatalogFilter { category, event, name }) => {
             let brief = "event, category, kind, array_to_string(versions, ' ') as versions, company_specific, active, owner, description";
             let query = format!(
@@ -256,29 +254,9 @@ async fn catalog(api: &Api, command: CatalogCommand) -> Outcome {
             return api.list(&query, &[category.as_deref(), event.as_deref(), name.as_deref()]).await;
         }
         CatalogCommand::Schema { event, version } => {
-            api.text("select jsonb_pretty(rowcast.event_schema($1, $2))", &[Some(&event), version.as_deref()]).await?
+            api.value("select jsonb_pretty(rowcast.event_schema($1, $2))", &[Some(&event), version.as_deref()]).await?
         }
-        CatalogCommand::Asyncapi => api.text("select jsonb_pretty(rowcast.asyncapi())", &[]).await?,
+        CatalogCommand::Asyncapi => api.value("select jsonb_pretty(rowcast.asyncapi())", &[]).await?,
     };
-    Ok(output::say(&document.unwrap_or_default())?)
-}
-
-pub async fn test_endpoint(api: &Api, name: &str, event: Option<&str>, payload: Option<&str>) -> Outcome {
-    const LIMIT: Duration = Duration::from_secs(30);
-    let test = api.text("select rowcast.test_endpoint($1, $2, $3::jsonb)", &[Some(name), event, payload]).await?;
-    let (mark, started) = (api.text("select rowcast._mark()::text", &[]).await?, Instant::now());
-    let cause = loop {
-        match api
-            .text("select rowcast._test_outcome($1, $2, $3::pg_lsn)", &[Some(name), test.as_deref(), mark.as_deref()])
-            .await?
-        {
-            Some(cause) if cause.is_empty() => {
-                return Ok(output::say(&format!("Endpoint {name} confirmed the test event."))?);
-            }
-            Some(cause) => break cause,
-            None if started.elapsed() > LIMIT => break "it still waits behind other events; see rowcast status".into(),
-            None => tokio::time::sleep(Duration::from_millis(50)).await,
-        }
-    };
-    Err(Failure::Message(format!("the test event is not delivered: {cause}")))
+    Ok(output::say(&document)?)
 }

@@ -21,7 +21,7 @@ async fn one(api: &Api, query: &str, arguments: &Texts<'_>) -> Outcome<Box<RawVa
 }
 
 fn parse<T: DeserializeOwned>(object: &RawValue) -> Outcome<T> {
-    Ok(serde_json::from_str(object.get()).map_err(std::io::Error::from)?)
+    Ok(serde_json::from_str(object.get())?)
 }
 
 #[derive(Deserialize)]
@@ -102,7 +102,7 @@ struct Progress {
 
 pub async fn wait(api: &Api, timeout: SignedDuration) -> Outcome {
     let started = Instant::now();
-    let mark = api.text("select rowcast._mark()::text", &[]).await?;
+    let mark: Option<String> = api.value("select rowcast._mark()::text", &[]).await?;
     let bar = ProgressBar::new(0);
     bar.set_style(
         ProgressStyle::with_template("{bar:30} {msg} ({eta} left)").unwrap_or_else(|_| ProgressStyle::default_bar()),
@@ -157,8 +157,9 @@ pub async fn backlog(api: &Api, command: BacklogCommand) -> Outcome {
             .await
         }
         BacklogCommand::Discard { endpoint, entity } => {
-            let discarded =
-                api.count("select rowcast.discard_backlog($1, $2)", &[Some(&endpoint), entity.as_deref()]).await?;
+            let discarded = api
+                .value::<i64>("select rowcast.discard_backlog($1, $2)", &[Some(&endpoint), entity.as_deref()])
+                .await?;
             Ok(output::say(&format!("Events discarded: {discarded}"))?)
         }
     }
@@ -195,5 +196,5 @@ pub async fn errors(api: &Api, command: ErrorsCommand) -> Outcome {
         ErrorsCommand::Discard(_) => ("discarded", format!("select rowcast.discard(array(select id {chosen}))")),
         _ => return api.download(&format!("select payload {chosen}"), &arguments).await,
     };
-    Ok(output::say(&format!("Events {done}: {}", api.count(&call, &arguments).await?))?)
+    Ok(output::say(&format!("Events {done}: {}", api.value::<i64>(&call, &arguments).await?))?)
 }

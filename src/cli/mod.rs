@@ -3,6 +3,7 @@
 mod api;
 mod arguments;
 mod configure;
+mod endpoints;
 mod framework;
 mod inspect;
 mod logging;
@@ -31,6 +32,8 @@ enum Failure {
     Postgres(#[from] postgres::Error),
     #[error(transparent)]
     Io(#[from] io::Error),
+    #[error(transparent)]
+    Json(#[from] serde_json::Error),
     #[error("{0}")]
     Message(String),
     /// The output has already said why.
@@ -78,7 +81,7 @@ fn without_passwords(mut message: String) -> String {
     for word in std::env::args_os().skip(1) {
         let word = word.to_string_lossy();
         let value = word.split_once('=').filter(|_| word.starts_with("--")).map_or(&*word, |(_, value)| value);
-        if value.contains('@') || value.contains("password") {
+        if value.contains(['@', '?']) || ["password", "SharedAccessKey"].iter().any(|word| value.contains(word)) {
             message = message.replace(value, "…");
         }
     }
@@ -103,7 +106,9 @@ async fn execute(Arguments { database, json, command, .. }: Arguments) -> Outcom
         Command::Lanes => api().await?.list("select * from rowcast.lanes order by endpoint, entity", &[]).await,
         Command::Backlog(command) => inspect::backlog(&api().await?, command).await,
         Command::Errors(command) => inspect::errors(&api().await?, command).await,
-        Command::Endpoint(command) => configure::endpoint(&api().await?, command).await,
+        Command::Endpoint(command) => endpoints::endpoint(&api().await?, command).await,
+        Command::Listener(command) => endpoints::listener(&api().await?, command).await,
+        Command::History(command) => endpoints::history(&api().await?, command).await,
         Command::Activate { activation, matching, watch, version } => {
             configure::activate(&api().await?, activation, [matching, watch, version]).await
         }

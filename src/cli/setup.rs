@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::api::Api;
 use super::arguments::Answer;
 use super::{Outcome, output};
+use crate::endpoint;
 use crate::postgres::{Result, Session, Settings};
 use crate::store::install;
 
@@ -12,6 +13,8 @@ pub async fn init(settings: &Settings, source: Option<String>) -> Outcome {
     let api = Api { session: Session::connect(settings).await?, json: false };
     install::preflight(&api.session).await?;
     install::apply(&api.session).await?;
+    let kinds = serde_json::to_string(&endpoint::registered())?;
+    api.call("select rowcast._register_kinds($1::jsonb)", &[Some(&kinds)]).await?;
     if source.is_some() {
         api.call("select rowcast.set_source($1)", &[source.as_deref()]).await?;
     }

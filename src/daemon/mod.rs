@@ -39,7 +39,7 @@ pub async fn run(settings: &Settings, listen: Option<&str>, stop: Stop) -> Resul
     loop {
         let started = Instant::now();
         match daemon.attempt(settings).await {
-            Ok(()) => break,
+            Ok(()) => delays = backoff.build(),
             // Once the settings have worked, these are more likely a rotation or a restore in progress.
             Err(error) if !daemon.settings_have_worked && is_wrong_configuration(&error) => {
                 return Err(Error::Configuration(error.to_string()));

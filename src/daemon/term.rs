@@ -48,6 +48,9 @@ pub struct Term {
     delivery: Delivery,
     metrics: Arc<Metrics>,
     couriers: Couriers,
+    threads: usize,
+    /// The number of threads has changed, which takes a new term.
+    is_outdated: bool,
     call: Option<BoxFuture<'static, Result<Done>>>,
     acknowledger: Acknowledger,
     acknowledged: watch::Sender<Lsn>,
@@ -69,6 +72,8 @@ impl Term {
         let stream = within(START_LIMIT, stream).await?;
         let capture = Capture::new(resume.checkpoint, resume.private_tables, resume.routings);
         let (sender, reads) = mpsc::channel(1);
+        // Asked again now that the slot is ours, so that nothing can move it after the check.
+        let orders = store.orders().await?;
         let mut term = Self {
             store: store.clone(),
             reader: JoinSet::new(),
@@ -77,7 +82,9 @@ impl Term {
             orders_snapshot: Snapshot::default(),
             metrics,
             delivery: Delivery::new(resume.checkpoint, resume.lanes, resume.windows),
-            couriers: Couriers::new(store.session.settings.clone()),
+            couriers: Couriers::new(store.session.settings.clone(), orders.threads)?,
+            threads: orders.threads,
+            is_outdated: false,
             call: None,
             acknowledger: Acknowledger::default(),
             acknowledged,
@@ -88,8 +95,7 @@ impl Term {
             notified: false,
         };
         term.acknowledger.committed(resume.checkpoint.lsn);
-        // Asked again now that the slot is ours, so that nothing can move it after the check.
-        term.obey(&store.orders().await?)?;
+        term.obey(&orders)?;
         store.report_fault(None).await?;
         term.reader.spawn(read(Reader { stream, capture, store }, sender));
         tracing::info!("leading: reading slot {} from {}", resume.slot, resume.checkpoint.lsn);
@@ -101,7 +107,7 @@ impl Term {
         let mut lost = std::pin::pin!(store.session.lost());
         let mut stopped = std::pin::pin!(stop.requested());
         let mut timer = std::pin::pin!(sleep_until(Instant::now()));
-        loop {
+        while !self.is_outdated {
             let now = self.now();
             let is_covered =
                 |read: &mut Captured| read.order_changes.iter().all(|&change| self.orders_snapshot.sees(change));
@@ -119,7 +125,10 @@ impl Term {
             tokio::select! {
                 biased;
                 error = &mut lost => return Err(error),
-                () = &mut stopped => break,
+                () = &mut stopped => {
+                    service.stopping();
+                    break;
+                }
                 Some(done) = OptionFuture::from(self.call.as_mut()) => self.finish_call(done, service)?,
                 Some((id, report)) = self.couriers.report() => self.report(id, report),
                 () = store.session.notified() => self.notified = true,
@@ -127,7 +136,6 @@ impl Term {
                 () = &mut timer => {}
             }
         }
-        service.stopping();
         self.wind_down(service).await
     }
 
@@ -240,6 +248,7 @@ impl Term {
             return Err(Error::Halted(halt.clone()));
         }
         (self.ordered_at, self.orders_snapshot) = (self.now(), orders.snapshot.clone());
+        self.is_outdated |= orders.threads != self.threads;
         self.delivery.obey(orders);
         self.couriers.configure(&orders.endpoints);
         if let Some(lsn) = self.acknowledger.advance(orders.flushed_lsn, orders.replicated_lsn) {

@@ -4,36 +4,47 @@
 //! queued when it failed are dropped with it, so none can overtake those that are sent again.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
+use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use crate::endpoint::{self, Connection, Fault, News, Receipt, secrets};
-use crate::model::{Destination, EndpointId, Event, Secret};
+use crate::endpoint::{self, Connection, Endpoint, Fault, Load, News, Packer, Receipt, Secrets};
+use crate::model::{Destination, EndpointId, Outgoing};
 use crate::postgres::Settings;
 use crate::store::EndpointRecord;
 
-/// How long an endpoint that has not said it is blocked may go without confirming anything.
-const CONFIRM_LIMIT: Duration = Duration::from_secs(30);
 /// How long a connection that is being replaced gets to confirm what it has.
 const HANDOVER_LIMIT: Duration = Duration::from_secs(5);
 const GOODBYE_LIMIT: Duration = Duration::from_millis(500);
 
-type Batches = mpsc::UnboundedSender<Vec<Arc<Event>>>;
+type Batches = mpsc::UnboundedSender<Vec<Outgoing>>;
 type Message = (EndpointId, Report, Option<Batches>);
 
 #[derive(Debug)]
 pub enum Report {
-    Connected,
+    Connected {
+        /// The most events that it takes at once.
+        capacity: usize,
+    },
     Settled(Receipt),
     Blocked(Option<String>),
     /// Whatever is in flight must be sent again. Without a fault, the connection was ended on purpose.
     Disconnected(Option<Fault>),
+}
+
+/// Threads beside the daemon's own, on which couriers format, sign and send.
+struct Workers(Option<Runtime>);
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(Runtime::shutdown_background);
+    }
 }
 
 pub struct Couriers {
@@ -41,21 +52,26 @@ pub struct Couriers {
     destinations: HashMap<EndpointId, watch::Sender<Destination>>,
     connections: HashMap<EndpointId, Batches>,
     tasks: JoinSet<()>,
+    workers: Workers,
     outbox: mpsc::UnboundedSender<Message>,
     inbox: mpsc::UnboundedReceiver<Message>,
 }
 
 impl Couriers {
-    pub fn new(database: Settings) -> Self {
+    /// `threads` counts the calling one.
+    pub fn new(database: Settings, threads: usize) -> std::io::Result<Self> {
         let (outbox, inbox) = mpsc::unbounded_channel();
-        Self {
+        let workers =
+            || Builder::new_multi_thread().worker_threads(threads - 1).thread_name("courier").enable_all().build();
+        Ok(Self {
             database,
+            workers: Workers((threads > 1).then(workers).transpose()?),
             destinations: HashMap::new(),
             connections: HashMap::new(),
             tasks: JoinSet::new(),
             outbox,
             inbox,
-        }
+        })
     }
 
     pub fn configure(&mut self, endpoints: &[EndpointRecord]) {
@@ -64,10 +80,10 @@ impl Couriers {
         for EndpointRecord { id, destination, .. } in endpoints {
             let current = self.destinations.entry(*id).or_insert_with(|| {
                 let (sender, destination) = watch::channel(destination.clone());
-                self.tasks.spawn(
-                    Courier { id: *id, destination, reports: self.outbox.clone(), backoff: backoff(), logged: None }
-                        .run(self.database.clone()),
-                );
+                let courier =
+                    Courier { id: *id, destination, reports: self.outbox.clone(), backoff: backoff(), logged: None };
+                let threads = self.workers.0.as_ref().map_or_else(Handle::current, |workers| workers.handle().clone());
+                self.tasks.spawn_on(courier.run(self.database.clone()), &threads);
                 sender
             });
             if *current.borrow() != *destination {
@@ -77,7 +93,7 @@ impl Couriers {
     }
 
     /// A batch for a connection that has just failed is dropped; its report is on the way.
-    pub fn send(&self, id: EndpointId, batch: Vec<Arc<Event>>) {
+    pub fn send(&self, id: EndpointId, batch: Vec<Outgoing>) {
         let _ = self.connections.get(&id).map(|batches| batches.send(batch));
     }
 
@@ -96,6 +112,14 @@ impl Couriers {
 fn backoff() -> ExponentialBackoff {
     let (least, most) = (Duration::from_millis(50), Duration::from_secs(2));
     ExponentialBuilder::new().with_min_delay(least).with_max_delay(most).with_jitter().without_max_times().build()
+}
+
+/// What stays the same for as long as a connection lasts.
+struct Route<'a> {
+    name: &'a str,
+    patience: Duration,
+    packer: Packer,
+    secrets: &'a Secrets,
 }
 
 struct Courier {
@@ -131,35 +155,48 @@ impl Courier {
         let _ = self.reports.send((self.id, report, None));
     }
 
-    async fn connect_and_serve(
-        &mut self,
-        endpoint: &mut dyn endpoint::Endpoint,
-        destination: &Destination,
-    ) -> Result<(), Fault> {
-        let secret = secrets::current(destination)?;
-        let mut outdated = std::pin::pin!(outdated(self.destination.clone(), destination, secret.clone()));
-        let connection = tokio::select! {
-            connection = endpoint.connect(secret) => connection?,
-            () = &mut outdated => return Ok(()),
+    async fn connect_and_serve(&mut self, endpoint: &mut dyn Endpoint, destination: &Destination) -> Result<(), Fault> {
+        let (secrets, profile) = (Secrets::of(destination)?, endpoint.profile());
+        let route = Route {
+            name: &destination.name,
+            patience: profile.patience,
+            packer: Packer::new(destination, profile)?,
+            secrets: &secrets,
         };
-        self.serve(&*connection, &destination.name, outdated).await?;
-        let _ = timeout(GOODBYE_LIMIT, connection.close()).await;
-        Ok(())
+        let mut outdated = std::pin::pin!(outdated(self.destination.clone(), destination, &secrets));
+        let served = async {
+            let connection = tokio::select! {
+                connection = endpoint.connect(&secrets) => connection?,
+                () = &mut outdated => return Ok(()),
+            };
+            self.serve(&*connection, route, outdated).await?;
+            let _ = timeout(GOODBYE_LIMIT, connection.close()).await;
+            Ok(())
+        };
+        served.await.map_err(|Fault(cause)| Fault(secrets.conceal(cause)))
     }
 
     async fn serve(
         &mut self,
         connection: &dyn Connection,
-        name: &str,
+        Route { name, patience, packer, secrets }: Route<'_>,
         mut outdated: impl Future + Unpin,
     ) -> Result<(), Fault> {
         let (sender, mut batches) = mpsc::unbounded_channel();
-        let _ = self.reports.send((self.id, Report::Connected, Some(sender)));
-        let (mut sending, mut receipts) = (None, VecDeque::new());
+        let _ =
+            self.reports.send((self.id, Report::Connected { capacity: packer.most_events_in_flight() }, Some(sender)));
+        let (mut loads, mut sending, mut receipts) = (VecDeque::<Load>::new(), None, VecDeque::new());
         let mut news = connection.news();
         let mut deadline = std::pin::pin!(sleep_until(Instant::now()));
         let (mut blocked, mut handing_over) = (false, false);
         loop {
+            if sending.is_none()
+                && !handing_over
+                && let Some(mut load) = loads.pop_front()
+            {
+                let sent = connection.send(std::mem::take(&mut load.messages));
+                sending = Some(sent.map(|confirms| confirms.map(|receipt| load.unpack(receipt))));
+            }
             let is_busy = sending.is_some() || !receipts.is_empty();
             if handing_over && !is_busy {
                 return Ok(());
@@ -171,6 +208,7 @@ impl Courier {
                     let mut receipt: Receipt = receipt;
                     receipts.pop_front();
                     let fault = receipt.fault.take();
+                    receipt.refused.iter_mut().for_each(|(_, cause)| *cause = secrets.conceal(std::mem::take(cause)));
                     if receipt.settled > 0 {
                         (self.backoff, self.logged) = (backoff(), None);
                     }
@@ -199,28 +237,28 @@ impl Courier {
                     continue;
                 }
                 Some(batch) = batches.recv(), if sending.is_none() && !handing_over => {
-                    sending = Some(connection.send(batch));
+                    loads.extend(packer.pack(batch));
                     if is_busy {
                         continue;
                     }
                 }
                 () = &mut deadline, if is_timed => {
-                    let silent = Fault(format!("nothing was confirmed in {} s", CONFIRM_LIMIT.as_secs()));
+                    let silent = Fault(format!("nothing was confirmed in {} s", patience.as_secs()));
                     return if handing_over { Ok(()) } else { Err(silent) };
                 }
             }
             if !handing_over {
-                deadline.as_mut().reset(Instant::now() + CONFIRM_LIMIT);
+                deadline.as_mut().reset(Instant::now() + patience);
             }
         }
     }
 }
 
 /// Completes when the endpoint is changed or removed, or its secret has been rotated.
-async fn outdated(mut changes: watch::Receiver<Destination>, destination: &Destination, secret: Option<Secret>) {
+async fn outdated(mut changes: watch::Receiver<Destination>, destination: &Destination, secrets: &Secrets) {
     let cache = Duration::from_millis(destination.secret_cache_ms.max(100));
     while timeout(cache, changes.changed()).await.is_err() {
-        if secrets::current(destination).is_ok_and(|current| current != secret) {
+        if Secrets::of(destination).is_ok_and(|current| current != *secrets) {
             return;
         }
     }

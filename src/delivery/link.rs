@@ -1,7 +1,5 @@
 //! Whether an endpoint can be sent to, and how much at once.
 
-use std::collections::VecDeque;
-
 use crate::model::{EndpointId, Micros, SECOND};
 use crate::store::{EndpointRecord, OutletRecord};
 
@@ -14,11 +12,10 @@ pub struct Link {
     max_in_flight: usize,
     /// After a fault: starts at one and doubles, so that an endpoint that keeps failing is sent few repeats.
     probe: Option<usize>,
-    connected: bool,
+    /// How many events the connection takes at once, while there is one.
+    capacity: Option<usize>,
     fault: Option<String>,
     blocked: Option<String>,
-    /// The bytes of each batch in flight.
-    batches: VecDeque<usize>,
     bytes_in_flight: usize,
     busy_since: Micros,
     busy_for: Micros,
@@ -36,8 +33,8 @@ impl Link {
         }
     }
 
-    pub fn connected(&mut self) {
-        (self.connected, self.heard_from) = (true, true);
+    pub fn connected(&mut self, capacity: usize) {
+        (self.capacity, self.heard_from) = (Some(capacity), true);
     }
 
     pub fn blocked(&mut self, reason: Option<String>) {
@@ -46,15 +43,14 @@ impl Link {
 
     /// No `fault` means that the connection was ended on purpose.
     pub fn disconnected(&mut self, fault: Option<String>) {
-        (self.connected, self.heard_from, self.blocked, self.bytes_in_flight) = (false, true, None, 0);
-        self.batches.clear();
+        (self.capacity, self.heard_from, self.blocked) = (None, true, None);
         if fault.is_some() {
             (self.fault, self.probe) = (fault, Some(1));
         }
     }
 
     pub fn is_open(&self) -> bool {
-        self.connected && self.max_in_flight > 0 && self.blocked.is_none()
+        self.capacity.is_some() && self.max_in_flight > 0 && self.blocked.is_none()
     }
 
     /// Whether events should go to the backlog at once. A first connection is worth waiting for.
@@ -68,7 +64,7 @@ impl Link {
 
     /// Connected again after a fault, but nothing has been confirmed yet.
     pub fn is_on_probation(&self) -> bool {
-        self.connected && self.fault.is_some()
+        self.capacity.is_some() && self.fault.is_some()
     }
 
     pub fn clear_fault(&mut self) {
@@ -78,25 +74,26 @@ impl Link {
     }
 
     pub fn room(&self, in_flight: usize) -> usize {
-        let most = self.probe.unwrap_or(usize::MAX).min(self.max_in_flight);
+        let most = self.probe.into_iter().chain(self.capacity).fold(self.max_in_flight, usize::min);
         if self.is_open() { most.saturating_sub(in_flight) } else { 0 }
     }
 
-    pub fn has_room_for(&self, more_bytes: usize) -> bool {
-        self.bytes_in_flight + more_bytes < MOST_BYTES_IN_FLIGHT
+    pub fn has_room_for_bytes(&self) -> bool {
+        self.bytes_in_flight < MOST_BYTES_IN_FLIGHT
     }
 
     pub fn sent(&mut self, bytes: usize, now: Micros) {
-        if self.batches.is_empty() {
+        if self.bytes_in_flight == 0 {
             self.busy_since = now;
         }
-        self.batches.push_back(bytes);
         self.bytes_in_flight += bytes;
     }
 
-    /// The oldest batch is done, with `events` settled.
+    pub fn landed(&mut self, bytes: usize) {
+        self.bytes_in_flight -= bytes;
+    }
+
     pub fn settled(&mut self, events: usize, now: Micros) {
-        self.bytes_in_flight -= self.batches.pop_front().unwrap_or(0);
         if events > 0 {
             self.clear_fault();
             self.probe = self.probe.map(|probe| probe + events).filter(|&probe| probe < self.max_in_flight);

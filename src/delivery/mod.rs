@@ -14,12 +14,11 @@ mod simulation;
 mod window;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
 
 pub use courier::{Couriers, Report};
 
 use self::outlet::Outlet;
-use crate::model::{Boundary, Captured, ControlNumber, EndpointId, ErrorId, Event, LaneId, Micros, Routed};
+use crate::model::{Boundary, Captured, ControlNumber, EndpointId, ErrorId, Event, LaneId, Micros, Outgoing, Routed};
 use crate::store::{LaneRecord, Orders, Save, Stored, WindowRecord};
 
 /// Reading waits while any endpoint holds this much that is neither delivered nor stored.
@@ -102,7 +101,7 @@ impl Delivery {
         self.boundaries.extend(captured.boundary);
     }
 
-    pub fn dispatch(&mut self, now: Micros, mut send: impl FnMut(EndpointId, Vec<Arc<Event>>)) {
+    pub fn dispatch(&mut self, now: Micros, mut send: impl FnMut(EndpointId, Vec<Outgoing>)) {
         for (id, outlet) in &mut self.outlets {
             std::iter::repeat_with(|| outlet.dispatch(now))
                 .take_while(|batch| !batch.is_empty())
@@ -114,7 +113,7 @@ impl Delivery {
     pub fn report(&mut self, id: EndpointId, report: Report, now: Micros, confirmed: impl FnMut(&Event)) {
         let outlet = self.outlet(id);
         match report {
-            Report::Connected => outlet.link.connected(),
+            Report::Connected { capacity } => outlet.link.connected(capacity),
             Report::Settled(receipt) => outlet.settle(receipt, now, confirmed),
             Report::Blocked(reason) => outlet.link.blocked(reason),
             Report::Disconnected(fault) => {

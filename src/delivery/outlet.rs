@@ -14,7 +14,7 @@ use super::retries::Retries;
 use super::window::Window;
 use super::{Load, Loaded};
 use crate::endpoint::Receipt;
-use crate::model::{ControlNumber, Defect, EndpointId, EntityId, ErrorId, Event, LaneId, Micros, SECOND};
+use crate::model::{ControlNumber, Defect, EndpointId, EntityId, ErrorId, Event, LaneId, Micros, Outgoing, SECOND};
 use crate::store::{Failure, LaneRecord, Limit, Retried, Save, WindowRecord};
 
 /// Enough for lapin to write in large pieces, and few enough to keep several batches in flight.
@@ -39,8 +39,13 @@ enum Turn {
     Retries(usize),
 }
 
-/// An event in flight: its lane's index, and its entry in the error log if it is a retry.
-struct Sent(usize, Option<ErrorId>);
+/// An event in flight.
+struct Sent {
+    lane: usize,
+    /// Its entry in the error log, if it is a retry.
+    error_id: Option<ErrorId>,
+    bytes: usize,
+}
 
 pub struct Outlet {
     id: EndpointId,
@@ -117,8 +122,8 @@ impl Outlet {
             member.windows = windows_of(member.lane.id.entity_id, &self.windows);
             member.lane.held_by = None;
         }
-        for Sent(index, _) in &self.flight {
-            self.members[*index].windows.iter().for_each(|&window| self.windows[window].send());
+        for sent in &self.flight {
+            self.members[sent.lane].windows.iter().for_each(|&window| self.windows[window].send());
         }
         self.turns_blocked_until = 0;
     }
@@ -170,28 +175,25 @@ impl Outlet {
     }
 
     /// The next batch to send; empty if nothing can go now.
-    pub fn dispatch(&mut self, now: Micros) -> Vec<Arc<Event>> {
+    pub fn dispatch(&mut self, now: Micros) -> Vec<Outgoing> {
         let room = self.link.room(self.flight.len()).min(BATCH);
-        let (mut batch, mut bytes) = (Vec::new(), 0);
-        while batch.len() < room && self.link.has_room_for(bytes) {
+        let mut batch = Vec::new();
+        while batch.len() < room && self.link.has_room_for_bytes() {
             self.turn_is_next = !self.turn_is_next;
             let first = if self.turn_is_next { self.take_turn(now) } else { None };
             let Some(event) = first.or_else(|| self.take_free(now)).or_else(|| self.take_turn(now)) else { break };
-            bytes += event.weight();
             batch.push(event);
         }
-        if !batch.is_empty() {
-            self.link.sent(bytes, now);
-        } else if self.link.is_on_probation() && self.flight.is_empty() && self.wanted_load().is_none() {
+        if self.link.is_on_probation() && self.flight.is_empty() && self.wanted_load().is_none() {
             self.link.clear_fault();
         }
         batch
     }
 
-    fn take_free(&mut self, now: Micros) -> Option<Arc<Event>> {
+    fn take_free(&mut self, now: Micros) -> Option<Outgoing> {
         while let Some(Reverse((_, index))) = self.free.pop() {
             let can_go = !self.members[index].lane.is_waiting() && self.full_until(Turn::Lane(index), now).is_none();
-            let event = if can_go { self.send(Turn::Lane(index)) } else { None };
+            let event = if can_go { self.send(Turn::Lane(index), now) } else { None };
             self.reschedule(index);
             if event.is_some() {
                 return event;
@@ -200,7 +202,7 @@ impl Outlet {
         None
     }
 
-    fn take_turn(&mut self, now: Micros) -> Option<Arc<Event>> {
+    fn take_turn(&mut self, now: Micros) -> Option<Outgoing> {
         if now < self.turns_blocked_until {
             return None;
         }
@@ -209,7 +211,7 @@ impl Outlet {
         for _ in 0..self.turns.len() {
             let turn = self.turns.pop_front()?;
             let full_until = self.full_until(turn, now);
-            let event = if full_until.is_none() { self.send(turn) } else { None };
+            let event = if full_until.is_none() { self.send(turn, now) } else { None };
             match turn {
                 Turn::Lane(index) => self.reschedule(index),
                 Turn::Retries(index) if self.members[index].retries.is_empty() => {
@@ -237,7 +239,7 @@ impl Outlet {
         Some(until)
     }
 
-    fn send(&mut self, turn: Turn) -> Option<Arc<Event>> {
+    fn send(&mut self, turn: Turn, now: Micros) -> Option<Outgoing> {
         let (index, error_id, event) = match turn {
             Turn::Lane(index) => (index, None, self.members[index].lane.send()?),
             Turn::Retries(index) => {
@@ -246,15 +248,16 @@ impl Outlet {
             }
         };
         self.members[index].windows.iter().for_each(|&window| self.windows[window].send());
-        self.flight.push_back(Sent(index, error_id));
-        Some(event)
+        self.flight.push_back(Sent { lane: index, error_id, bytes: event.weight() });
+        self.link.sent(event.weight(), now);
+        Some(Outgoing { event, entity_id: self.members[index].lane.id.entity_id, is_retry: error_id.is_some() })
     }
 
     /// Settles the oldest events in flight, and tells `confirmed` of each that left a lane for the endpoint.
     pub fn settle(&mut self, receipt: Receipt, now: Micros, mut confirmed: impl FnMut(&Event)) {
         let mut refused = receipt.refused.into_iter().peekable();
         for position in 0..receipt.settled {
-            let Some(Sent(index, error_id)) = self.land(now) else { break };
+            let Some(Sent { lane: index, error_id, .. }) = self.land(now) else { break };
             let cause = refused.next_if(|(refused, _)| *refused == position).map(|(_, cause)| cause);
             let member = &mut self.members[index];
             if let Some(id) = error_id {
@@ -276,8 +279,9 @@ impl Outlet {
     /// Takes the oldest event out of flight and counts it in its windows.
     fn land(&mut self, now: Micros) -> Option<Sent> {
         let sent = self.flight.pop_front()?;
-        let member = &mut self.members[sent.0];
-        if sent.1.is_some() {
+        let member = &mut self.members[sent.lane];
+        self.link.landed(sent.bytes);
+        if sent.error_id.is_some() {
             member.retries.land();
         }
         for &window in &member.windows {
@@ -389,7 +393,8 @@ impl Outlet {
 
     /// When a limit next makes room for a lane that could use it.
     pub fn wake_at(&self) -> Option<Micros> {
-        let could_send = !self.turns.is_empty() && self.link.room(self.flight.len()) > 0 && self.link.has_room_for(0);
+        let could_send =
+            !self.turns.is_empty() && self.link.room(self.flight.len()) > 0 && self.link.has_room_for_bytes();
         could_send.then_some(self.turns_blocked_until)
     }
 

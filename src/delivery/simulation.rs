@@ -112,7 +112,7 @@ impl World {
             Delivery::new(*checkpoint, lanes.values().cloned().collect(), windows.values().cloned().collect());
         self.read = checkpoint.control_number.0 as usize;
         self.delivery.obey(&self.orders);
-        self.report(Report::Connected);
+        self.report(Report::Connected { capacity: usize::MAX });
     }
 
     fn report(&mut self, report: Report) {
@@ -138,7 +138,7 @@ impl World {
             Step::Outage => {
                 self.lose_flight();
                 self.report(Report::Disconnected(Some(Fault("down".into()))));
-                self.report(Report::Connected);
+                self.report(Report::Connected { capacity: usize::MAX });
             }
             Step::Stop => {
                 while !self.flight.is_empty() {
@@ -236,7 +236,7 @@ impl World {
         loop {
             let mut batches = Vec::new();
             self.delivery.dispatch(self.now, |_, batch| {
-                batches.push(batch.iter().map(|event| event.number.0).collect::<Vec<_>>())
+                batches.push(batch.iter().map(|sent| sent.event.number.0).collect::<Vec<_>>())
             });
             for &number in batches.iter().flatten() {
                 let entity = self.entity(number);

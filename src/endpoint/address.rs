@@ -1,20 +1,26 @@
 //! What an endpoint routes by: a key made from a template, and headers.
 
 use std::borrow::Cow;
-use std::cell::OnceCell;
 use std::collections::HashMap;
+use std::sync::OnceLock;
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
+use crate::format::{self, Native};
 use crate::model::Event;
 
-#[derive(Debug)]
+/// All of an AMQP message's properties must fit one frame. The other kinds keep to the same.
+const MOST_HEADER_BYTES: usize = 3_000;
+
+#[derive(Clone, Debug)]
 pub enum Property {
     Event,
     Entity,
     Category,
     LegalEntity,
+    /// The event's key, or without one its entity.
+    Key,
     Column(String),
 }
 
@@ -30,40 +36,64 @@ impl Property {
     }
 }
 
-/// An event's properties. Its body is parsed only if a column is asked for.
+/// An event's properties. Its body is parsed only if its key or a column is asked for.
 pub struct Properties<'a> {
     event: &'a Event,
-    columns: OnceCell<HashMap<String, &'a RawValue>>,
+    columns: OnceLock<HashMap<String, &'a RawValue>>,
 }
 
 impl<'a> Properties<'a> {
     pub fn of(event: &'a Event) -> Self {
-        Self { event, columns: OnceCell::new() }
+        Self { event, columns: OnceLock::new() }
     }
 
     pub fn get(&self, property: &Property) -> Option<Cow<'a, str>> {
-        #[derive(Deserialize)]
-        struct Body<'a> {
-            #[serde(borrow)]
-            data: HashMap<String, &'a RawValue>,
-        }
         let event = self.event;
         match property {
             Property::Event => Some(Cow::Borrowed(&event.name)),
             Property::Entity => Some(event.entity().into()),
             Property::Category => Some(Cow::Borrowed(&event.category)),
             Property::LegalEntity => event.legal_entity.as_deref().map(Cow::Borrowed),
-            Property::Column(name) => {
-                let parse = || serde_json::from_slice(&event.body).map(|body: Body<'a>| body.data).unwrap_or_default();
-                let json = self.columns.get_or_init(parse).get(name)?.get();
-                serde_json::from_str::<Option<String>>(json).map_or(Some(json.into()), |text| text.map(Cow::Owned))
-            }
+            Property::Key => Native::of(event).ok()?.key().or(Some(event.entity().into())),
+            Property::Column(name) => format::text(self.column(name)?),
+        }
+    }
+
+    pub fn column(&self, name: &str) -> Option<&'a RawValue> {
+        let parse = || serde_json::from_str(Native::of(self.event).ok()?.data?.get()).ok();
+        self.columns.get_or_init(|| parse().unwrap_or_default()).get(name).copied()
+    }
+}
+
+/// The properties that an endpoint sends beside the body, each under the name that it was asked for by.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(from = "Vec<String>")]
+pub struct Headers(Vec<(Property, String)>);
+
+impl From<Vec<String>> for Headers {
+    fn from(names: Vec<String>) -> Self {
+        Self(names.into_iter().map(|name| (Property::named(&name), name)).collect())
+    }
+}
+
+impl Headers {
+    pub fn properties(&self) -> impl Iterator<Item = &Property> {
+        self.0.iter().map(|(property, _)| property)
+    }
+
+    /// Those that the event has, or why it cannot be sent.
+    pub fn of<'a>(&self, event: &Properties<'a>) -> Result<Vec<(&str, Cow<'a, str>)>, String> {
+        let headers: Vec<_> =
+            self.0.iter().filter_map(|(property, name)| Some((&**name, event.get(property)?))).collect();
+        match headers.iter().map(|(name, value)| name.len() + value.len()).sum() {
+            ..=MOST_HEADER_BYTES => Ok(headers),
+            bytes => Err(format!("the headers have {bytes} bytes, and {MOST_HEADER_BYTES} are allowed")),
         }
     }
 }
 
 /// Literal text, each piece followed by a property or the end.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Template(Vec<(String, Option<Property>)>);
 
 impl Template {
@@ -73,6 +103,10 @@ impl Template {
             None => (piece.to_owned(), None),
         };
         Self(text.split('}').map(piece).collect())
+    }
+
+    pub fn properties(&self) -> impl Iterator<Item = &Property> {
+        self.0.iter().filter_map(|(_, property)| property.as_ref())
     }
 
     /// A value is always one word. A missing one is an empty word, or at the end no word.
@@ -106,9 +140,8 @@ mod tests {
     use super::*;
 
     fn key(template: &str, legal_entity: Option<&str>, data: &serde_json::Value) -> String {
-        let body = json!({"control_number": 1, "event": "s.t.created", "category": "s", "legal_entity": legal_entity,
-                          "time": "2027-01-02T00:00:00Z", "data": data});
-        Template::parse(template).fill(&Properties::of(&Event::parse(body.to_string().as_bytes()).unwrap()))
+        let event = format::tests::event(json!({"legal_entity": legal_entity, "data": data}));
+        Template::parse(template).fill(&Properties::of(&event))
     }
 
     #[test]

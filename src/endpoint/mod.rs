@@ -1,15 +1,33 @@
-//! Destinations. Each kind is a file behind these two traits; lanes, limits and retries are not its concern.
+//! Destinations. Each kind is behind these two traits; lanes, limits, retries, formats and bundles are not its concern.
+//!
+//! A program adds a kind of its own with [`register`]; see `examples/file_endpoint.rs`.
 
 mod address;
 mod amqp;
-pub mod secrets;
-mod sql;
+mod amqp1;
+mod database;
+mod http;
+#[cfg(feature = "kafka")]
+mod kafka;
+mod local;
+mod message;
+mod net;
+mod secrets;
+mod stream;
 
-use std::sync::Arc;
+use std::fmt::Display;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
-use futures_util::future::BoxFuture;
+use futures_util::FutureExt;
+pub use futures_util::future::BoxFuture;
+use futures_util::future::{pending, ready};
+use serde::de::DeserializeOwned;
 
-use crate::model::{Destination, Event, Secret};
+pub use self::address::Property;
+pub use self::message::{Bundling, Load, Message, Packer};
+pub use self::secrets::Secrets;
+pub use crate::model::Destination;
 use crate::postgres::Settings;
 
 /// A failure of the endpoint's own: its lanes wait, and it is tried again.
@@ -17,10 +35,36 @@ use crate::postgres::Settings;
 #[error("{0}")]
 pub struct Fault(pub String);
 
+/// Another system's words, made fit for any database's encoding.
+pub fn quoted(text: impl Display) -> String {
+    let printable = |character: char| match character {
+        ' '..='~' => character,
+        _ if character.is_whitespace() => ' ',
+        _ => '?',
+    };
+    text.to_string().trim().chars().map(printable).collect()
+}
+
+impl Fault {
+    pub fn of(error: impl Display) -> Self {
+        Self(quoted(error))
+    }
+}
+
+/// What became of one message.
+#[derive(Clone, Debug)]
+pub enum Outcome {
+    /// It is durable at the endpoint.
+    Accepted,
+    /// It failed for a reason of its own, so it is retried beside its lane and then logged.
+    Refused(String),
+    Failed(Fault),
+}
+
 /// What became of one `send`.
 #[derive(Debug, Default)]
 pub struct Receipt {
-    /// How many events, from the first, are either durable at the endpoint or refused.
+    /// How many, from the first, are either durable at the endpoint or refused.
     pub settled: usize,
     /// Those among them that failed for a reason of their own, by rising index.
     pub refused: Vec<(usize, String)>,
@@ -28,8 +72,38 @@ pub struct Receipt {
     pub fault: Option<Fault>,
 }
 
-/// Completes when the events of one `send` are durable, or cannot be. Awaited in the order of the sends.
+impl Receipt {
+    pub fn of_all(count: usize, outcome: Result<(), Fault>) -> Self {
+        Self { settled: if outcome.is_ok() { count } else { 0 }, refused: Vec::new(), fault: outcome.err() }
+    }
+
+    /// Adds the next outcome, and says whether further ones still count.
+    pub fn push(&mut self, outcome: Outcome) -> bool {
+        match outcome {
+            Outcome::Accepted => {}
+            Outcome::Refused(cause) => self.refused.push((self.settled, cause)),
+            Outcome::Failed(fault) => self.fault = Some(fault),
+        }
+        self.settled += usize::from(self.fault.is_none());
+        self.fault.is_none()
+    }
+}
+
+impl FromIterator<Outcome> for Receipt {
+    fn from_iter<I: IntoIterator<Item = Outcome>>(outcomes: I) -> Self {
+        let mut receipt = Self::default();
+        outcomes.into_iter().all(|outcome| receipt.push(outcome));
+        receipt
+    }
+}
+
+/// Completes when the messages of one `send` are durable, or cannot be. Awaited in the order of the sends.
 pub type Confirms<'a> = BoxFuture<'a, Receipt>;
+
+/// For a `send` that does all of its work when its turn comes, one batch at a time.
+pub fn in_turn<'a>(work: impl Future<Output = Receipt> + Send + 'a) -> BoxFuture<'a, Confirms<'a>> {
+    ready(work.boxed()).boxed()
+}
 
 pub enum News {
     /// The endpoint says that it accepts nothing for now, or that it does again.
@@ -37,28 +111,103 @@ pub enum News {
     Lost(Fault),
 }
 
+/// How an endpoint wants to be sent to.
+#[derive(Clone, Debug)]
+pub struct Profile {
+    /// The most messages in one `send`, and in all that are unconfirmed.
+    pub per_send: usize,
+    pub in_flight: usize,
+    /// How long it may go without confirming anything, unless it has said that it is blocked.
+    pub patience: Duration,
+    pub bundling: Bundling,
+}
+
+impl Default for Profile {
+    fn default() -> Self {
+        let bundling = Bundling::Sharing(Vec::new());
+        Self { per_send: usize::MAX, in_flight: usize::MAX, patience: Duration::from_secs(30), bundling }
+    }
+}
+
+pub type Connecting<'a> = BoxFuture<'a, Result<Box<dyn Connection>, Fault>>;
+
 pub trait Endpoint: Send {
-    fn connect(&mut self, secret: Option<Secret>) -> BoxFuture<'_, Result<Box<dyn Connection>, Fault>>;
+    /// Called again after each fault, and when a secret changes.
+    fn connect<'a>(&'a mut self, secrets: &'a Secrets) -> Connecting<'a>;
+
+    fn profile(&self) -> Profile {
+        Profile::default()
+    }
 }
 
 /// Dropping it cuts the connection.
 pub trait Connection: Send + Sync {
-    /// Completes when the events are on their way, behind those of earlier calls.
-    fn send(&self, events: Vec<Arc<Event>>) -> BoxFuture<'_, Confirms<'_>>;
+    /// Completes when the messages are on their way, behind those of earlier calls.
+    fn send(&self, messages: Vec<Message>) -> BoxFuture<'_, Confirms<'_>>;
 
-    /// Cancelling this loses nothing.
-    fn news(&self) -> BoxFuture<'_, News>;
+    /// Awaited for as long as the connection is in use. Cancelling it loses nothing.
+    fn news(&self) -> BoxFuture<'_, News> {
+        pending().boxed()
+    }
 
     /// Says goodbye. Nothing depends on it.
-    fn close(&self) -> BoxFuture<'_, ()>;
+    fn close(&self) -> BoxFuture<'_, ()> {
+        ready(()).boxed()
+    }
 }
 
-pub fn open(destination: &Destination, database: &Settings) -> Result<Box<dyn Endpoint>, Fault> {
-    match destination.url.split_once(':') {
-        Some(("amqp" | "amqps", _)) => Ok(Box::new(amqp::Amqp::new(destination)?)),
-        Some(("sql", _)) => {
-            Ok(Box::new(sql::Subscriptions { name: destination.name.clone(), database: database.clone() }))
+pub type Opened = Result<Box<dyn Endpoint>, Fault>;
+
+/// A kind of endpoint that a program adds.
+#[derive(Clone, Copy, serde::Serialize)]
+pub struct Kind {
+    pub scheme: &'static str,
+    /// The names of its options, besides those that every kind has.
+    pub options: &'static [&'static str],
+    #[serde(skip)]
+    pub open: fn(&Destination) -> Opened,
+}
+
+static REGISTERED: Mutex<Vec<Kind>> = Mutex::new(Vec::new());
+
+/// Call this before `cli::main`. The program's `init` then lets the database accept the scheme.
+pub fn register(kind: Kind) {
+    REGISTERED.lock().unwrap_or_else(PoisonError::into_inner).push(kind);
+}
+
+pub fn registered() -> Vec<Kind> {
+    REGISTERED.lock().unwrap_or_else(PoisonError::into_inner).clone()
+}
+
+/// A destination's options, as the type that its kind wants.
+pub fn options<T: DeserializeOwned>(destination: &Destination) -> Result<T, Fault> {
+    T::deserialize(&destination.options).map_err(|error| Fault(format!("wrong options: {error}")))
+}
+
+pub fn open(destination: &Destination, database: &Settings) -> Opened {
+    Ok(match destination.scheme() {
+        "amqp" | "amqps" if destination.listens => Box::new(amqp::Listener::new(destination, database)?),
+        "amqp" | "amqps" => Box::new(amqp::Amqp::new(destination)?),
+        "rabbitmq-stream" | "rabbitmq-stream+tls" => Box::new(stream::Stream::new(destination)?),
+        "https" | "http" => Box::new(http::webhook(destination)?),
+        "eventgrid" => Box::new(http::event_grid(destination)?),
+        "amqp1" | "amqp1s" | "sb" => Box::new(amqp1::Amqp1::new(destination)?),
+        #[cfg(feature = "kafka")]
+        "kafka" | "kafka+tls" => Box::new(kafka::Kafka::new(destination)?),
+        #[cfg(not(feature = "kafka"))]
+        "kafka" | "kafka+tls" => {
+            return Err(Fault(
+                "this rowcast was built without Kafka; use the .deb, or build with --features kafka".into(),
+            ));
         }
-        _ => Err(Fault("this rowcast does not know the URL's scheme".into())),
-    }
+        "history" => Box::new(database::InDatabase::history(destination, database)),
+        "sql" => Box::new(database::InDatabase::subscriptions(destination, database)),
+        "stdout" => Box::new(local::Local::Stdout),
+        "noop" => Box::new(local::Local::Noop),
+        scheme => {
+            let unknown =
+                || Fault(format!("this rowcast does not know the scheme {scheme}; run the program that added it"));
+            (registered().iter().find(|kind| kind.scheme == scheme).ok_or_else(unknown)?.open)(destination)?
+        }
+    })
 }

@@ -1,4 +1,4 @@
-//! Named secrets, from systemd's credentials or the environment.
+//! An endpoint's secrets: those that came in its URL, and named ones from systemd's credentials or the environment.
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -9,29 +9,80 @@ use secrecy::ExposeSecret;
 use super::Fault;
 use crate::model::{Destination, Secret};
 
-/// The destination's password as it is now.
-pub fn current(destination: &Destination) -> Result<Option<Secret>, Fault> {
-    let text = match (destination.options["secret"].as_str(), &destination.password) {
-        (Some(name), _) => named(name)?,
-        (None, Some(escaped)) => percent_decode_str(escaped.0.expose_secret()).decode_utf8_lossy().into_owned(),
-        (None, None) => return Ok(None),
-    };
-    Ok(Some(Secret(text.into())))
+const REFERENCE: &str = "{secret.";
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Secrets {
+    password: Option<Secret>,
+    query: Option<Secret>,
+    /// Those that the URL or an option refers to as `{secret.NAME}`.
+    referred: Vec<(String, Secret)>,
 }
 
-fn named(name: &str) -> Result<String, Fault> {
+impl Secrets {
+    /// As they are now.
+    pub fn of(destination: &Destination) -> Result<Self, Fault> {
+        let password = match (destination.options["secret"].as_str(), &destination.password) {
+            (Some(name), _) => Some(named(name)?),
+            (None, Some(escaped)) => Some(Secret(decoded(escaped.0.expose_secret()).into())),
+            (None, None) => None,
+        };
+        let text = format!("{} {}", destination.url, destination.options);
+        let names = text.split(REFERENCE).skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
+        let referred = names.map(|name| Ok((name.to_owned(), named(name)?))).collect::<Result<_, Fault>>()?;
+        Ok(Self { password, query: destination.query.clone(), referred })
+    }
+
+    /// The secret that the endpoint names, or else its URL's password.
+    pub fn password(&self) -> Option<&str> {
+        self.password.as_ref().map(|secret| secret.0.expose_secret())
+    }
+
+    /// What followed the `?` of an HTTP URL.
+    pub fn query(&self) -> Option<&str> {
+        self.query.as_ref().map(|secret| secret.0.expose_secret())
+    }
+
+    /// The text with each `{secret.NAME}` replaced.
+    pub fn fill(&self, text: &str) -> String {
+        let fill = |text: String, (name, secret): &(String, Secret)| {
+            text.replace(&format!("{REFERENCE}{name}}}"), secret.0.expose_secret())
+        };
+        self.referred.iter().fold(text.into(), fill)
+    }
+
+    /// Blanks out any of them that a server has echoed, and then cuts the text short.
+    pub fn conceal(&self, mut text: String) -> String {
+        const SHORTEST: usize = 6;
+        const MOST_BYTES: usize = 1200;
+        let parameters = self.query().into_iter().flat_map(|query| query.split('&'));
+        let values = parameters.map(|parameter| parameter.split_once('=').map_or(parameter, |(_, value)| value));
+        let named = self.referred.iter().map(|(_, secret)| secret.0.expose_secret());
+        for secret in self.password().into_iter().chain(named).chain(values).filter(|secret| secret.len() >= SHORTEST) {
+            text = text.replace(secret, "***").replace(&decoded(secret), "***");
+        }
+        text.truncate(text.floor_char_boundary(MOST_BYTES));
+        text
+    }
+}
+
+pub fn decoded(escaped: &str) -> String {
+    percent_decode_str(escaped).decode_utf8_lossy().into_owned()
+}
+
+fn named(name: &str) -> Result<Secret, Fault> {
     if let Some(directory) = std::env::var_os("CREDENTIALS_DIRECTORY") {
         // systemd puts the credential's id before each file of a directory that it loads.
         for file in [name.to_owned(), format!("secret_{name}")] {
             match std::fs::read_to_string(Path::new(&directory).join(file)) {
-                Ok(text) => return Ok(text.trim_start_matches('\u{feff}').trim_matches(['\r', '\n']).into()),
+                Ok(text) => return Ok(Secret(text.trim_start_matches('\u{feff}').trim_matches(['\r', '\n']).into())),
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 Err(error) => return Err(Fault(format!("cannot read the credential {name} as UTF-8 text: {error}"))),
             }
         }
     }
     let variable = format!("ROWCAST_SECRET_{}", name.to_uppercase().replace('-', "_"));
-    std::env::var(&variable).map_err(|_| {
+    std::env::var(&variable).map(|text| Secret(text.into())).map_err(|_| {
         Fault(format!(
             "the secret is not set; give the daemon the systemd credential {name} or the variable {variable}"
         ))

@@ -12,3 +12,4 @@ pub use dial::{Server, Transport, dial};
 pub use error::{Error, Result, ServerError, within};
 pub use session::Session;
 pub use settings::{ChannelBinding, Settings};
+pub use tls::crypto_provider;

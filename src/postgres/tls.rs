@@ -19,6 +19,11 @@ use x509_cert::der::{Decode, Encode};
 use super::settings::SslMode;
 use super::{Error, Result, Settings};
 
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but keeps the binary small and its build short")]
+pub fn crypto_provider() -> Arc<crypto::CryptoProvider> {
+    Arc::new(crypto::ring::default_provider())
+}
+
 pub fn client_config(settings: &Settings) -> Result<Arc<ClientConfig>> {
     let trusted = match &settings.root_certificate {
         Some(path) if path == Path::new("system") => Some(rustls_native_certs::load_native_certs().certs),
@@ -29,11 +34,7 @@ pub fn client_config(settings: &Settings) -> Result<Arc<ClientConfig>> {
         }
         None => None,
     };
-    #[allow(
-        deprecated,
-        reason = "ring lacks post-quantum key exchange, but keeps the binary small and its build short"
-    )]
-    let provider = Arc::new(crypto::ring::default_provider());
+    let provider = crypto_provider();
     let verifier = Verifier {
         trusted,
         check_name: settings.ssl_mode == SslMode::VerifyFull,

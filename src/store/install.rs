@@ -13,6 +13,7 @@ const MIGRATIONS: [&str; 1] = [include_str!("../../sql/migrations/001_tables.sql
 /// A view must follow what it uses.
 const API: &[&str] = &[
     include_str!("../../sql/api/common.sql"),
+    include_str!("../../sql/api/kinds.sql"),
     include_str!("../../sql/api/settings.sql"),
     include_str!("../../sql/api/endpoints.sql"),
     include_str!("../../sql/api/identity.sql"),
@@ -31,6 +32,8 @@ const API: &[&str] = &[
     include_str!("../../sql/api/storage.sql"),
     include_str!("../../sql/api/errors.sql"),
     include_str!("../../sql/api/backlog.sql"),
+    include_str!("../../sql/api/history.sql"),
+    include_str!("../../sql/api/listeners.sql"),
     include_str!("../../sql/api/slot.sql"),
     include_str!("../../sql/api/health.sql"),
     include_str!("../../sql/api/recovery.sql"),

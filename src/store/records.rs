@@ -63,6 +63,7 @@ pub struct Orders {
     /// How far the standbys that a failover may promote have got.
     pub replicated_lsn: Option<Lsn>,
     pub storage_left: i64,
+    pub threads: usize,
     pub endpoints: Vec<EndpointRecord>,
     pub limits: Vec<Limit>,
     pub discards: Vec<Discard>,

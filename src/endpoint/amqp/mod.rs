@@ -1,29 +1,26 @@
 //! RabbitMQ over AMQP 0-9-1: connecting, and declaring the exchange and the queue.
 
+mod listener;
 mod publisher;
 
-use std::net::{Shutdown, TcpStream};
-use std::os::fd::AsFd;
 use std::sync::{Arc, OnceLock};
 
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
 use lapin::options::{ConfirmSelectOptions, ExchangeDeclareOptions, QueueBindOptions, QueueDeclareOptions};
 use lapin::protocol::{AMQPErrorKind, AMQPSoftError};
 use lapin::tcp::{AsyncTcpStream, TLSConfig};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
-use lapin::uri::{AMQPScheme, AMQPUri};
+use lapin::uri::AMQPUri;
 use lapin::{ConnectionProperties, ErrorKind, ExchangeKind};
-use secrecy::ExposeSecret;
 use serde::Deserialize;
-use std::time::Duration;
 
+pub use self::listener::Listener;
 use self::publisher::{Envelope, Publisher};
-use super::address::{Property, Template};
-use super::{Connection, Endpoint, Fault};
-use crate::model::{Destination, OnUnroutable, Secret};
+use super::address::{Headers, Template};
+use super::net::{Cut, Host, Server};
+use super::{Bundling, Connecting, Connection, Endpoint, Fault, Profile, Secrets};
+use crate::model::{Destination, OnUnroutable};
 
-const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 /// Two missed heartbeats end a connection, so a half-open one is noticed within a minute.
 const HEARTBEAT_SECONDS: u16 = 20;
 
@@ -33,16 +30,13 @@ struct Options {
     queue: Option<String>,
     routing_key: Option<String>,
     #[serde(default)]
-    headers: Vec<String>,
-    ca_file: Option<String>,
+    headers: Headers,
 }
 
 pub struct Amqp {
     name: String,
-    /// The next one to try is first.
-    addresses: Vec<AMQPUri>,
+    server: Server,
     queue: Option<ShortString>,
-    ca_file: Option<String>,
     envelope: Arc<Envelope>,
     /// The size limit that ended the last connection, if one did.
     size_limit: Arc<OnceLock<usize>>,
@@ -50,74 +44,105 @@ pub struct Amqp {
 
 impl Amqp {
     pub fn new(destination: &Destination) -> Result<Self, Fault> {
-        let options =
-            Options::deserialize(&destination.options).map_err(|error| Fault(format!("wrong options: {error}")))?;
-        let short = |text: String| ShortString::try_new(text).map_err(|error| Fault(format!("wrong options: {error}")));
-        let header = |name: String| Ok((Property::named(&name), short(name)?));
+        let options: Options = super::options(destination)?;
         Ok(Self {
             name: destination.name.clone(),
-            addresses: addresses(&destination.url)?,
+            server: server(destination),
             queue: options.queue.map(short).transpose()?,
-            ca_file: options.ca_file,
             envelope: Arc::new(Envelope {
                 exchange: short(options.exchange.unwrap_or_else(|| format!("rowcast.{}", destination.name)))?,
                 routing_key: Template::parse(options.routing_key.as_deref().unwrap_or("{event}.{legal_entity}")),
-                headers: options.headers.into_iter().map(header).collect::<Result<_, Fault>>()?,
+                headers: options.headers,
                 mandatory: destination.on_unroutable == OnUnroutable::Log,
             }),
             size_limit: Arc::default(),
         })
     }
+}
 
-    async fn connect_to(&self, mut address: AMQPUri, secret: Option<&Secret>) -> Result<Link, Fault> {
-        if let Some(secret) = secret {
-            address.authority.userinfo.password = secret.0.expose_secret().into();
+impl Endpoint for Amqp {
+    fn connect<'a>(&'a mut self, secrets: &'a Secrets) -> Connecting<'a> {
+        async move {
+            // Kept for one connection only, so that a broker restarted with a higher limit is believed.
+            let known_limit = std::mem::take(&mut self.size_limit).get().copied();
+            let (name, exchange, queue) = (&self.name, &self.envelope.exchange, self.queue.as_ref());
+            let attempt = |server, host| async move {
+                let mut link = Link::open(server, host, name, secrets).await?;
+                link.declare(Some(exchange), queue).await?;
+                link.channel.confirm_select(ConfirmSelectOptions::default()).await?;
+                Ok(link)
+            };
+            let link = self.server.any_host(attempt).await?;
+            Ok(Box::new(Publisher::new(link, self.envelope.clone(), known_limit, self.size_limit.clone()))
+                as Box<dyn Connection>)
         }
-        address.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
-        let read =
-            |path| std::fs::read_to_string(path).map_err(|error| Fault(format!("cannot read ca_file {path}: {error}")));
-        let authorities = self.ca_file.as_ref().map(read).transpose()?;
-        let properties = ConnectionProperties::default().with_connection_name(format!("rowcast {}", self.name).into());
+        .boxed()
+    }
 
-        let socket = Socket::default();
-        let opened = socket.0.clone();
+    fn profile(&self) -> Profile {
+        let Envelope { routing_key, headers, .. } = &*self.envelope;
+        let shared = routing_key.properties().chain(headers.properties()).cloned().collect();
+        Profile { bundling: Bundling::Sharing(shared), ..Profile::default() }
+    }
+}
+
+fn server(destination: &Destination) -> Server {
+    let tls = destination.scheme() == "amqps";
+    Server::of(destination, tls, if tls { 5671 } else { 5672 })
+}
+
+fn short(text: String) -> Result<ShortString, Fault> {
+    ShortString::try_new(text).map_err(|error| Fault(format!("wrong options: {error}")))
+}
+
+struct Link {
+    connection: lapin::Connection,
+    channel: lapin::Channel,
+    _cut: Cut,
+}
+
+impl Link {
+    async fn open(server: Server, host: Host, name: &str, secrets: &Secrets) -> Result<Self, Fault> {
+        let mut address: AMQPUri =
+            format!("amqp://{host}{}", server.rest).parse().map_err(|error| Fault(format!("wrong URL: {error}")))?;
+        let login = &mut address.authority.userinfo;
+        server.user.iter().for_each(|user| login.username.clone_from(user));
+        secrets.password().into_iter().for_each(|password| login.password = password.into());
+        address.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
+        let properties = ConnectionProperties::default().with_connection_name(format!("rowcast {name}").into());
+
+        let (cut, authorities, tls) = (Cut::default(), server.authorities()?, server.tls);
+        let socket = cut.handle();
         let dial = async move |address: AMQPUri, runtime: async_rs::TokioRuntime| {
             let host = address.authority.host;
             let stream =
                 AsyncTcpStream::connect(&runtime, runtime.to_socket_addrs((host.clone(), address.authority.port)))
                     .await?;
             if let AsyncTcpStream::Plain(plain) = &stream {
-                let _ = opened.set(plain.get_ref().as_fd().try_clone_to_owned()?.into());
+                socket.hold(plain.get_ref())?;
             }
-            Ok(match address.scheme {
-                AMQPScheme::AMQP => stream,
-                AMQPScheme::AMQPS => {
-                    stream.into_tls(&host, TLSConfig { identity: None, cert_chain: authorities.as_deref() }).await?
-                }
-            })
+            let config = TLSConfig { identity: None, cert_chain: authorities.as_deref() };
+            Ok(if tls { stream.into_tls(&host, config).await? } else { stream })
         };
         let connection =
             lapin::Connection::connector(address, async_rs::Runtime::tokio_current(), dial, properties).await?;
-        let channel = self.declare(&connection).await?;
-        channel.confirm_select(ConfirmSelectOptions::default()).await?;
-        Ok(Link { connection, channel, _socket: socket })
+        Ok(Self { channel: connection.create_channel().await?, connection, _cut: cut })
     }
 
-    /// Declares what is missing and takes the rest as it is, whatever its arguments.
-    async fn declare(&self, connection: &lapin::Connection) -> lapin::Result<lapin::Channel> {
-        let exchange = &self.envelope.exchange;
-        let declare_exchange = async |channel: &lapin::Channel, passive| {
-            let options = ExchangeDeclareOptions { passive, durable: true, ..Default::default() };
-            channel.exchange_declare(exchange.clone(), ExchangeKind::Topic, options, FieldTable::default()).await
-        };
-        let mut channel = connection.create_channel().await?;
-        if is_missing(declare_exchange(&channel, true).await)? {
-            channel = connection.create_channel().await?;
-            declare_exchange(&channel, false).await?;
+    /// Declares what is missing and takes the rest as it is, whatever its arguments. Binds the queue to everything.
+    async fn declare(&mut self, exchange: Option<&ShortString>, queue: Option<&ShortString>) -> lapin::Result<()> {
+        if let Some(exchange) = exchange {
+            let declare = async |channel: &lapin::Channel, passive| {
+                let options = ExchangeDeclareOptions { passive, durable: true, ..Default::default() };
+                channel.exchange_declare(exchange.clone(), ExchangeKind::Topic, options, FieldTable::default()).await
+            };
+            if is_missing(declare(&self.channel, true).await)? {
+                self.channel = self.connection.create_channel().await?;
+                declare(&self.channel, false).await?;
+            }
         }
-        let Some(queue) = &self.queue else { return Ok(channel) };
-
-        let declare_queue = async |channel: &lapin::Channel, passive| {
+        let Some(queue) = queue else { return Ok(()) };
+        let declare = async |channel: &lapin::Channel, passive| {
             let mut arguments = FieldTable::default();
             arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
             // RabbitMQ 4 drops a message after 20 deliveries by default, and 3 has no value for "never".
@@ -125,75 +150,18 @@ impl Amqp {
             let options = QueueDeclareOptions { passive, durable: true, ..Default::default() };
             channel.queue_declare(queue.clone(), options, arguments).await.map(drop)
         };
-        if is_missing(declare_queue(&channel, true).await)? {
-            channel = connection.create_channel().await?;
-            declare_queue(&channel, false).await?;
+        if is_missing(declare(&self.channel, true).await)? {
+            self.channel = self.connection.create_channel().await?;
+            declare(&self.channel, false).await?;
         }
-        channel
-            .queue_bind(queue.clone(), exchange.clone(), "#".into(), QueueBindOptions::default(), FieldTable::default())
-            .await?;
-        Ok(channel)
+        let Some(exchange) = exchange else { return Ok(()) };
+        let (options, arguments) = (QueueBindOptions::default(), FieldTable::default());
+        self.channel.queue_bind(queue.clone(), exchange.clone(), "#".into(), options, arguments).await
     }
-}
 
-impl Endpoint for Amqp {
-    fn connect(&mut self, secret: Option<Secret>) -> BoxFuture<'_, Result<Box<dyn Connection>, Fault>> {
-        async move {
-            // Kept for one connection only, so that a broker restarted with a higher limit is believed.
-            let known_limit = std::mem::take(&mut self.size_limit).get().copied();
-            let mut failures = Vec::new();
-            for _ in 0..self.addresses.len() {
-                let address = self.addresses[0].clone();
-                self.addresses.rotate_left(1);
-                let place = format!("{}:{}", address.authority.host, address.authority.port);
-                match tokio::time::timeout(CONNECT_LIMIT, self.connect_to(address, secret.as_ref())).await {
-                    Ok(Ok(link)) => {
-                        let publisher =
-                            Publisher::new(link, self.envelope.clone(), known_limit, self.size_limit.clone());
-                        return Ok(Box::new(publisher) as Box<dyn Connection>);
-                    }
-                    Ok(Err(fault)) => failures.push(format!("{place}: {fault}")),
-                    Err(_) => failures.push(format!("{place}: no answer in {} s", CONNECT_LIMIT.as_secs())),
-                }
-            }
-            failures.sort();
-            Err(Fault(format!("cannot connect to {}", failures.join("; "))))
-        }
-        .boxed()
+    async fn close(&self) {
+        let _ = self.connection.close(200, "goodbye".into()).await;
     }
-}
-
-struct Link {
-    connection: lapin::Connection,
-    channel: lapin::Channel,
-    _socket: Socket,
-}
-
-/// A second handle on lapin's socket. Without it, a connection to a frozen or blocked broker would
-/// keep its thread and its unsent messages, and deliver them after their successors.
-#[derive(Default)]
-struct Socket(Arc<OnceLock<TcpStream>>);
-
-impl Drop for Socket {
-    fn drop(&mut self) {
-        if let Some(socket) = self.0.get() {
-            let _ = socket2::SockRef::from(socket).set_linger(Some(Duration::ZERO));
-            let _ = socket.shutdown(Shutdown::Both);
-        }
-    }
-}
-
-/// One URI for each host of `amqp://user@one,other:5673/vhost`.
-fn addresses(url: &str) -> Result<Vec<AMQPUri>, Fault> {
-    let authority = url.find("://").map_or(0, |scheme| scheme + 3);
-    let end = url[authority..].find(['/', '?']).map_or(url.len(), |length| authority + length);
-    let start = url[..end].rfind('@').map_or(authority, |at| at + 1);
-    let address = |host| format!("{}{host}{}", &url[..start], &url[end..]).parse();
-    url[start..end]
-        .split(',')
-        .map(address)
-        .collect::<Result<_, String>>()
-        .map_err(|error| Fault(format!("wrong URL: {error}")))
 }
 
 fn is_missing(outcome: lapin::Result<()>) -> lapin::Result<bool> {
@@ -207,12 +175,10 @@ fn is_missing(outcome: lapin::Result<()>) -> lapin::Result<bool> {
 
 impl From<lapin::Error> for Fault {
     fn from(error: lapin::Error) -> Self {
-        let cause = match error.kind() {
-            ErrorKind::ProtocolError(error) => error.get_message().to_string(),
-            ErrorKind::IOError(error) => error.to_string(),
-            _ => error.to_string(),
-        };
-        // The cause must fit any database's encoding.
-        Self(cause.replace(|character: char| character == '\0' || !character.is_ascii(), "?"))
+        match error.kind() {
+            ErrorKind::ProtocolError(error) => Self::of(error.get_message()),
+            ErrorKind::IOError(error) => Self::of(error),
+            _ => Self::of(&error),
+        }
     }
 }

@@ -17,29 +17,21 @@ use lapin::{BasicProperties, PublisherConfirm};
 use tokio::sync::Mutex;
 
 use super::Link;
-use crate::endpoint::address::{Properties, Property, Template};
-use crate::endpoint::{Confirms, Connection, Fault, News, Receipt};
-use crate::model::Event;
+use crate::endpoint::address::{Headers, Properties, Template};
+use crate::endpoint::{Confirms, Connection, Fault, Message, News, Outcome, Receipt};
 
 const PERSISTENT: u8 = 2;
-/// All properties must fit one frame.
-const MOST_HEADER_BYTES: usize = 3_000;
-
 /// How many messages are handed to lapin's thread at once: enough to share a wake-up, few enough to stay in cache.
 const CHUNK: usize = 128;
 const NACK: &str = "the broker refused a message: a queue is full or unavailable";
 
-enum Outcome {
-    Awaited(PublisherConfirm),
-    Acknowledged,
-    Refused(String),
-    Failed(Fault),
-}
+/// A message's confirm, until its outcome is known.
+type Published = Result<PublisherConfirm, Outcome>;
 
 pub struct Envelope {
     pub exchange: ShortString,
     pub routing_key: Template,
-    pub headers: Vec<(Property, ShortString)>,
+    pub headers: Headers,
     pub mandatory: bool,
 }
 
@@ -48,7 +40,7 @@ pub struct Publisher {
     envelope: Arc<Envelope>,
     size_limit: Option<usize>,
     next_size_limit: Arc<OnceLock<usize>>,
-    returned: Mutex<HashSet<i64>>,
+    returned: Mutex<HashSet<String>>,
     events: Mutex<BoxStream<'static, lapin::Event>>,
 }
 
@@ -63,50 +55,38 @@ impl Publisher {
         Self { link, envelope, size_limit, next_size_limit, returned: Mutex::default(), events }
     }
 
-    /// The routing key and properties, or why the broker could never take the event.
-    fn address(&self, event: &Event) -> Result<(ShortString, BasicProperties), String> {
-        if let Some(limit) = self.size_limit.filter(|&limit| event.body.len() > limit) {
-            return Err(format!("too large: {} bytes, and the broker's max_message_size is {limit}", event.body.len()));
-        }
+    /// The routing key and properties, or why the broker could never take the message.
+    fn address(&self, message: &Message) -> Result<(ShortString, BasicProperties), String> {
+        self.size_limit
+            .and_then(|limit| message.too_large(limit, "the broker's max_message_size"))
+            .map_or(Ok(()), Err)?;
         let short = |what: &str, text: String| {
             let length = text.len();
             ShortString::try_new(text).map_err(|_| format!("the {what} has {length} bytes, and AMQP allows 255"))
         };
-        let values = Properties::of(event);
+        let values = Properties::of(&message.event);
         let routing_key = short("routing key", self.envelope.routing_key.fill(&values))?;
         let mut properties = BasicProperties::default()
             .with_delivery_mode(PERSISTENT)
-            .with_content_type("application/json".into())
-            .with_message_id(itoa::Buffer::new().format(event.number.0).into())
-            .with_type(short("event's name", event.name.to_string())?);
-        if !self.envelope.headers.is_empty() {
-            let (mut headers, mut bytes) = (FieldTable::default(), 0);
-            for (name, value) in
-                self.envelope.headers.iter().filter_map(|(property, name)| Some((name, values.get(property)?)))
-            {
-                bytes += name.as_str().len() + value.len();
-                headers.insert(name.clone(), AMQPValue::LongString(value.as_bytes().into()));
-            }
-            if bytes > MOST_HEADER_BYTES {
-                return Err(format!("the headers have {bytes} bytes, and {MOST_HEADER_BYTES} are allowed"));
-            }
-            properties = properties.with_headers(headers);
+            .with_content_type(message.content_type.into())
+            .with_message_id(message.id().into());
+        if let Some(name) = message.name() {
+            properties = properties.with_type(short("event's name", name.into())?);
         }
-        Ok((routing_key, properties))
+        let mut headers = FieldTable::default();
+        for (name, value) in self.envelope.headers.of(&values)? {
+            headers.insert(short("header's name", name.into())?, AMQPValue::LongString(value.as_bytes().into()));
+        }
+        Ok((routing_key, if headers.inner().is_empty() { properties } else { properties.with_headers(headers) }))
     }
 
     /// Returns once the message is written to the socket.
-    async fn publish(&self, event: &Event) -> Outcome {
-        let (routing_key, properties) = match self.address(event) {
-            Ok(address) => address,
-            Err(cause) => return Outcome::Refused(cause),
-        };
+    async fn publish(&self, message: &Message) -> Published {
+        let (routing_key, properties) = self.address(message).map_err(Outcome::Refused)?;
         let options = BasicPublishOptions { mandatory: self.envelope.mandatory, immediate: false };
         let exchange = self.envelope.exchange.clone();
-        match self.link.channel.basic_publish(exchange, routing_key, options, &event.body, properties).await {
-            Ok(confirm) => Outcome::Awaited(confirm),
-            Err(error) => Outcome::Failed(self.fault(error)),
-        }
+        let written = self.link.channel.basic_publish(exchange, routing_key, options, message.body(), properties);
+        written.await.map_err(|error| Outcome::Failed(self.fault(error)))
     }
 
     /// An oversized message closes the channel and fails its neighbours alike; only the text tells the limit.
@@ -119,37 +99,35 @@ impl Publisher {
         fault
     }
 
-    async fn receipt(&self, events: Vec<Arc<Event>>, mut outcomes: Vec<Outcome>) -> Receipt {
-        let mut returned = self.returned.lock().await;
+    async fn receipt(&self, messages: Vec<Message>, published: Vec<Published>) -> Receipt {
+        let (mut returned, mut outcomes) = (self.returned.lock().await, Vec::with_capacity(messages.len()));
         // The last one first, so that a whole batch costs one wake-up.
-        for outcome in outcomes.iter_mut().rev() {
-            let Outcome::Awaited(confirm) = outcome else { continue };
-            *outcome = match confirm.await {
-                Ok(confirmation) => {
-                    let acknowledged = confirmation.is_ack();
-                    let id = confirmation.take_message().and_then(|message| message.properties.message_id().clone());
-                    returned.extend(id.and_then(|id| id.as_str().parse::<i64>().ok()));
-                    if acknowledged { Outcome::Acknowledged } else { Outcome::Failed(Fault(NACK.into())) }
-                }
-                Err(error) => Outcome::Failed(self.fault(error)),
-            };
+        for published in published.into_iter().rev() {
+            outcomes.push(match published {
+                Ok(confirm) => match confirm.await {
+                    Ok(confirmation) => {
+                        let acknowledged = confirmation.is_ack();
+                        let id =
+                            confirmation.take_message().and_then(|message| message.properties.message_id().clone());
+                        returned.extend(id.map(|id| id.to_string()));
+                        if acknowledged { Outcome::Accepted } else { Outcome::Failed(Fault(NACK.into())) }
+                    }
+                    Err(error) => Outcome::Failed(self.fault(error)),
+                },
+                Err(outcome) => outcome,
+            });
         }
-        let mut receipt = Receipt::default();
-        for (event, outcome) in events.iter().zip(outcomes) {
-            match outcome {
-                Outcome::Acknowledged if returned.is_empty() || !returned.remove(&event.number.0) => {}
-                Outcome::Acknowledged => receipt.refused.push((receipt.settled, self.unroutable(event))),
-                Outcome::Refused(cause) => receipt.refused.push((receipt.settled, cause)),
-                Outcome::Failed(fault) => return Receipt { fault: Some(fault), ..receipt },
-                Outcome::Awaited(_) => break,
+        let judge = |(message, outcome): (&Message, _)| match outcome {
+            Outcome::Accepted if !returned.is_empty() && returned.remove(&message.id()) => {
+                Outcome::Refused(self.unroutable(message))
             }
-            receipt.settled += 1;
-        }
-        receipt
+            other => other,
+        };
+        messages.iter().zip(outcomes.into_iter().rev()).map(judge).collect()
     }
 
-    fn unroutable(&self, event: &Event) -> String {
-        let key = self.envelope.routing_key.fill(&Properties::of(event));
+    fn unroutable(&self, message: &Message) -> String {
+        let key = self.envelope.routing_key.fill(&Properties::of(&message.event));
         // A json value can hold characters that its database cannot store.
         format!("unroutable: no queue is bound to exchange {} for {}", self.envelope.exchange, key.escape_default())
     }
@@ -157,12 +135,12 @@ impl Publisher {
 
 impl Connection for Publisher {
     #[expect(clippy::async_yields_async, reason = "the confirms are awaited while later batches are sent")]
-    fn send(&self, events: Vec<Arc<Event>>) -> BoxFuture<'_, Confirms<'_>> {
+    fn send(&self, messages: Vec<Message>) -> BoxFuture<'_, Confirms<'_>> {
         async move {
-            let mut outcomes = Vec::with_capacity(events.len());
-            for chunk in events.chunks(CHUNK) {
+            let mut outcomes = Vec::with_capacity(messages.len());
+            for chunk in messages.chunks(CHUNK) {
                 let mut publishes: Vec<_> =
-                    chunk.iter().map(|event| Box::pin(maybe_done(self.publish(event)))).collect();
+                    chunk.iter().map(|message| Box::pin(maybe_done(self.publish(message)))).collect();
                 // The first poll queues a message's frames, so it goes in order; the wait is again for the last.
                 publishes.iter_mut().for_each(|publish| _ = publish.now_or_never());
                 for publish in publishes.iter_mut().rev() {
@@ -170,7 +148,7 @@ impl Connection for Publisher {
                 }
                 outcomes.extend(publishes.iter_mut().filter_map(|publish| publish.as_mut().take_output()));
             }
-            self.receipt(events, outcomes).boxed()
+            self.receipt(messages, outcomes).boxed()
         }
         .boxed()
     }
@@ -193,6 +171,6 @@ impl Connection for Publisher {
     }
 
     fn close(&self) -> BoxFuture<'_, ()> {
-        self.link.connection.close(200, "goodbye".into()).map(drop).boxed()
+        self.link.close().boxed()
     }
 }

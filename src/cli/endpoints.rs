@@ -1,0 +1,237 @@
+//! Endpoints, listeners and history.
+
+use std::time::{Duration, Instant};
+
+use clap::{Args, Subcommand};
+use serde_json::{Map, Value};
+
+use super::api::Api;
+use super::{Failure, Outcome, output};
+
+#[derive(Subcommand)]
+pub enum EndpointCommand {
+    /// Add an endpoint, or replace its URL and options
+    Add {
+        name: String,
+        /// Its scheme picks the kind: amqp, amqps, rabbitmq-stream, https, eventgrid, amqp1, sb, kafka, history, stdout or noop
+        url: String,
+        #[command(flatten)]
+        options: EndpointOptions,
+    },
+    /// List endpoints
+    List,
+    /// Send one event, marked as a test, through the daemon
+    Test {
+        name: String,
+        /// By default one that is activated to it
+        #[arg(long)]
+        event: Option<String>,
+        /// The event's data; by default a sample
+        #[arg(long, value_name = "JSON")]
+        payload: Option<String>,
+    },
+    /// Let an endpoint's events wait, or a listener's messages
+    Pause { name: String },
+    /// Send what waits, and go on
+    Resume { name: String },
+    /// Remove an endpoint that has no events left
+    Remove {
+        name: String,
+        /// Even if it has events, which are lost
+        #[arg(long)]
+        discard: bool,
+        /// Give its activations, waiting events and errors to this endpoint
+        #[arg(long, value_name = "ENDPOINT")]
+        move_to: Option<String>,
+    },
+}
+
+#[derive(Args, serde::Serialize)]
+pub struct BrokerOptions {
+    /// The systemd credential, or the NAME of ROWCAST_SECRET_<NAME>, that holds the password or key
+    #[arg(long, value_name = "NAME")]
+    secret: Option<String>,
+    /// Declare this topic exchange if it is missing; an endpoint's is by default rowcast.<endpoint>
+    #[arg(long)]
+    exchange: Option<String>,
+    /// Declare this quorum queue if it is missing, and bind it to everything on the exchange
+    #[arg(long)]
+    queue: Option<String>,
+    /// A PEM file of authorities to trust besides the system's
+    #[arg(long, value_name = "PATH")]
+    ca_file: Option<String>,
+}
+
+#[derive(Args, serde::Serialize)]
+pub struct EndpointOptions {
+    #[command(flatten)]
+    #[serde(flatten)]
+    broker: BrokerOptions,
+    /// By default {event}.{legal_entity}
+    #[arg(long, value_name = "TEMPLATE")]
+    routing_key: Option<String>,
+    /// Send as headers: category, event, legal_entity or columns
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    headers: Option<Vec<String>>,
+    /// rowcast, cloudevents or dynamics
+    #[arg(long)]
+    format: Option<String>,
+    /// Put this before event names
+    #[arg(long)]
+    prefix: Option<String>,
+    /// Send up to this many events in a message, as a JSON array
+    #[arg(long, value_name = "EVENTS")]
+    bundle_size: Option<u32>,
+    /// Any other option or setting; the value is text, or JSON if it parses as such
+    #[arg(short, long = "option", value_name = "NAME=VALUE", value_parser = option)]
+    #[serde(skip)]
+    options: Vec<(String, Value)>,
+}
+
+fn option(text: &str) -> Result<(String, Value), String> {
+    let (name, value) = text.split_once('=').ok_or("write NAME=VALUE")?;
+    Ok((name.into(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
+}
+
+pub async fn endpoint(api: &Api, command: EndpointCommand) -> Outcome {
+    let (name, done) = match command {
+        EndpointCommand::List => return api.list("select * from rowcast.endpoints order by name", &[]).await,
+        EndpointCommand::Test { name, event, payload } => {
+            let cause = test(api, &name, event.as_deref(), payload.as_deref()).await?;
+            cause.map_or(Ok(()), |cause| Err(Failure::Message(format!("the test event is not delivered: {cause}"))))?;
+            return Ok(output::say(&format!("Endpoint {name} confirmed the test event."))?);
+        }
+        EndpointCommand::Add { name, url, mut options } => {
+            let others =
+                Value::from(std::mem::take(&mut options.options).into_iter().collect::<Map<_, _>>()).to_string();
+            let add = "select rowcast.add_endpoint($1, $2, jsonb_strip_nulls($3::jsonb) || $4::jsonb)";
+            api.call(add, &[Some(&name), Some(&url), Some(&serde_json::to_string(&options)?), Some(&others)]).await?;
+            (name, "Added")
+        }
+        EndpointCommand::Pause { name } => {
+            api.call("select rowcast.pause_endpoint($1)", &[Some(&name)]).await?;
+            (name, "Paused")
+        }
+        EndpointCommand::Resume { name } => {
+            api.call("select rowcast.resume_endpoint($1)", &[Some(&name)]).await?;
+            (name, "Resumed")
+        }
+        EndpointCommand::Remove { name, discard, move_to } => {
+            let remove = "select rowcast.remove_endpoint($1, $2::boolean, $3)";
+            api.call(remove, &[Some(&name), Some(&discard.to_string()), move_to.as_deref()]).await?;
+            (name, "Removed")
+        }
+    };
+    Ok(output::say(&format!("{done} endpoint {name}."))?)
+}
+
+/// Why the test event is not delivered, if it is not.
+async fn test(api: &Api, name: &str, event: Option<&str>, payload: Option<&str>) -> Outcome<Option<String>> {
+    const LIMIT: Duration = Duration::from_secs(30);
+    let test: Option<String> =
+        api.value("select rowcast.test_endpoint($1, $2, $3::jsonb)", &[Some(name), event, payload]).await?;
+    let (mark, started): (Option<String>, _) = (api.value("select rowcast._mark()::text", &[]).await?, Instant::now());
+    while started.elapsed() < LIMIT {
+        let ask = "select rowcast._test_outcome($1, $2, $3::pg_lsn)";
+        match api.value::<Option<String>>(ask, &[Some(name), test.as_deref(), mark.as_deref()]).await? {
+            Some(cause) => return Ok(Some(cause).filter(|cause| !cause.is_empty())),
+            None => tokio::time::sleep(Duration::from_millis(50)).await,
+        }
+    }
+    Ok(Some("it still waits behind other events; see rowcast status".into()))
+}
+
+#[derive(Subcommand)]
+pub enum ListenerCommand {
+    /// Raise each message of a RabbitMQ queue as a business event, or change a listener
+    Add {
+        name: String,
+        /// amqp://user@host:port/vhost or amqps://
+        url: String,
+        #[command(flatten)]
+        broker: BrokerOptions,
+        /// Raise every message as this event, instead of the one that it names
+        #[arg(long)]
+        event: Option<String>,
+    },
+    /// List listeners
+    List,
+    /// Remove a listener; its queue stays
+    Remove { name: String },
+}
+
+pub async fn listener(api: &Api, command: ListenerCommand) -> Outcome {
+    match command {
+        ListenerCommand::List => api.list("select * from rowcast.listeners order by name", &[]).await,
+        ListenerCommand::Add { name, url, broker, event } => {
+            let add =
+                "select rowcast.add_listener($1, $2, jsonb_strip_nulls($3::jsonb || jsonb_build_object('event', $4)))";
+            api.call(add, &[Some(&name), Some(&url), Some(&serde_json::to_string(&broker)?), event.as_deref()]).await?;
+            Ok(output::say(&format!("Added listener {name}."))?)
+        }
+        ListenerCommand::Remove { name } => {
+            api.call("select rowcast.remove_listener($1)", &[Some(&name)]).await?;
+            Ok(output::say(&format!("Removed listener {name}."))?)
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct HistoryFilter {
+    /// An event's name, or an entity's
+    #[arg(long)]
+    event: Option<String>,
+    /// A business event's key, or a row's, as in '{"id": 42}'
+    #[arg(long)]
+    key: Option<String>,
+    #[arg(long)]
+    correlation_id: Option<String>,
+    /// Committed at or after this time; UTC unless it names a zone
+    #[arg(long, value_name = "TIME")]
+    since: Option<String>,
+    /// Committed before this time
+    #[arg(long, value_name = "TIME")]
+    until: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum HistoryCommand {
+    /// List kept events, oldest first
+    List {
+        #[command(flatten)]
+        filter: HistoryFilter,
+        #[arg(long, default_value_t = 100)]
+        limit: u32,
+    },
+    /// Print kept events as JSON lines
+    Download(HistoryFilter),
+    /// Send kept events to an endpoint, with their control numbers
+    Replay {
+        endpoint: String,
+        #[command(flatten)]
+        filter: HistoryFilter,
+    },
+}
+
+pub async fn history(api: &Api, command: HistoryCommand) -> Outcome {
+    const FILTER: &str = "$1, $2, $3, $4::timestamptz, $5::timestamptz";
+    let (HistoryCommand::List { filter, .. }
+    | HistoryCommand::Download(filter)
+    | HistoryCommand::Replay { filter, .. }) = &command;
+    let HistoryFilter { event, key, correlation_id, since, until } = filter;
+    let mut arguments = Vec::from([event, key, correlation_id, since, until].map(Option::as_deref));
+    match &command {
+        HistoryCommand::List { limit, .. } => {
+            let columns = if api.json { "*" } else { "control_number, time, event, legal_entity, key, correlation_id" };
+            api.list(&format!("select {columns} from rowcast.find_history({FILTER}, {limit})"), &arguments).await
+        }
+        HistoryCommand::Download(_) => {
+            api.download(&format!("select payload from rowcast.find_history({FILTER})"), &arguments).await
+        }
+        HistoryCommand::Replay { endpoint, .. } => {
+            arguments.push(Some(endpoint));
+            let queued: i64 = api.value(&format!("select rowcast.replay($6, {FILTER})"), &arguments).await?;
+            Ok(output::say(&format!("Events queued to be replayed: {queued}"))?)
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! AMQP 1.0, and Azure Service Bus, which speaks it: durable messages, each settled by the receiver.
+
+use fe2o3_amqp::connection::ConnectionHandle;
+use fe2o3_amqp::link::SendError;
+use fe2o3_amqp::sasl_profile::SaslProfile;
+use fe2o3_amqp::session::SessionHandle;
+use fe2o3_amqp::types::definitions::{self, AmqpError, ErrorCondition, LinkError, SenderSettleMode};
+use fe2o3_amqp::types::messaging::{self, ApplicationProperties, Data, Header, Source};
+use fe2o3_amqp::types::primitives::{Binary, SimpleValue, Symbol};
+use fe2o3_amqp::{Sender, Session};
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use serde::Deserialize;
+use tokio::sync::Mutex;
+
+use super::address::{Headers, Properties, Property};
+use super::net::{Cut, Host, Server};
+use super::{
+    Bundling, Confirms, Connecting, Connection, Endpoint, Fault, Message, News, Outcome, Profile, Receipt, Secrets,
+    quoted,
+};
+use crate::model::{Destination, OnUnroutable};
+
+const IDLE_LIMIT_MS: u32 = 60_000;
+/// For a broker that names no limit: the most that Service Bus takes, and less than RabbitMQ 3 does.
+const ASSUMED_SIZE_LIMIT: u64 = 100 << 20;
+
+#[derive(Deserialize)]
+struct Options {
+    address: String,
+    #[serde(default)]
+    headers: Vec<String>,
+}
+
+pub struct Amqp1 {
+    server: Server,
+    route: Route,
+}
+
+#[derive(Clone)]
+struct Route {
+    name: String,
+    address: String,
+    headers: Headers,
+    on_unroutable: OnUnroutable,
+}
+
+impl Amqp1 {
+    pub fn new(destination: &Destination) -> Result<Self, Fault> {
+        let (Options { address, headers }, tls) = (super::options(destination)?, destination.scheme() != "amqp1");
+        let always = ["category", "event", "legal_entity"].map(String::from);
+        let headers = always.into_iter().chain(headers).collect::<Vec<_>>().into();
+        Ok(Self {
+            server: Server::of(destination, tls, if tls { 5671 } else { 5672 }),
+            route: Route {
+                name: format!("rowcast-{}", destination.name),
+                address,
+                headers,
+                on_unroutable: destination.on_unroutable,
+            },
+        })
+    }
+}
+
+/// A named secret may hold a whole Service Bus connection string.
+fn login(server: &Server, secrets: &Secrets) -> SaslProfile {
+    let secret = secrets.password().unwrap_or_default();
+    let part = |name| secret.split(';').find_map(|part| part.trim().strip_prefix(name));
+    match part("SharedAccessKeyName=").or(server.user.as_deref()) {
+        Some(user) => {
+            SaslProfile::Plain { username: user.into(), password: part("SharedAccessKey=").unwrap_or(secret).into() }
+        }
+        None => SaslProfile::Anonymous,
+    }
+}
+
+async fn attach(server: Server, host: Host, route: &Route, secrets: &Secrets) -> Result<Link, Fault> {
+    let (transport, cut) = server.dial(&host).await?;
+    // RabbitMQ's way to name a vhost.
+    let hostname = server.path().map_or(host.name, |vhost| format!("vhost:{vhost}"));
+    let builder = fe2o3_amqp::Connection::builder().container_id(&route.name).hostname(&*hostname);
+    let builder = builder.idle_time_out(IDLE_LIMIT_MS).sasl_profile(login(&server, secrets));
+    let mut connection = builder.open_with_stream(transport).await.map_err(Fault::of)?;
+    let mut session = Session::begin(&mut connection).await.map_err(Fault::of)?;
+    let sender = Sender::builder().name(&route.name).source(Source::default()).target(&*route.address);
+    let sender = sender.sender_settle_mode(SenderSettleMode::Unsettled).attach(&mut session).await;
+    let sender = sender.map_err(|error| Fault::of(format_args!("cannot send to {}: {error}", route.address)))?;
+    let size_limit = sender.max_message_size().unwrap_or(ASSUMED_SIZE_LIMIT) as usize;
+    Ok(Link {
+        sender: Mutex::new(sender),
+        ends: Mutex::new((session, connection)),
+        route: route.clone(),
+        size_limit,
+        _cut: cut,
+    })
+}
+
+impl Endpoint for Amqp1 {
+    fn connect<'a>(&'a mut self, secrets: &'a Secrets) -> Connecting<'a> {
+        async move {
+            let link = self.server.any_host(|server, host| attach(server, host, &self.route, secrets)).await?;
+            Ok(Box::new(link) as Box<dyn Connection>)
+        }
+        .boxed()
+    }
+
+    fn profile(&self) -> Profile {
+        let bundling = Bundling::Sharing(self.route.headers.properties().cloned().collect());
+        // Sending waits for the receiver's credit, and a slow one must still be seen to confirm.
+        Profile { per_send: 128, bundling, ..Profile::default() }
+    }
+}
+
+struct Link {
+    sender: Mutex<Sender>,
+    ends: Mutex<(SessionHandle<()>, ConnectionHandle<()>)>,
+    route: Route,
+    size_limit: usize,
+    _cut: Cut,
+}
+
+impl Link {
+    fn encode(&self, message: &Message) -> Result<messaging::Message<Data>, String> {
+        message.too_large(self.size_limit, "the broker's limit").map_or(Ok(()), Err)?;
+        let (values, mut filterable) = (Properties::of(&message.event), ApplicationProperties::builder());
+        for (name, text) in self.route.headers.of(&values)? {
+            // Typed, so that a subscription's filter can compare them.
+            let typed = match Property::named(name) {
+                Property::Column(column) => values.column(&column).and_then(|json| {
+                    let json = json.get();
+                    let number =
+                        || json.parse().map(SimpleValue::Long).ok().or(json.parse::<f64>().ok().map(Into::into));
+                    json.parse().map(SimpleValue::Bool).ok().or_else(number)
+                }),
+                _ => None,
+            };
+            filterable = filterable.insert(name, typed.unwrap_or_else(|| SimpleValue::String(text.into_owned())));
+        }
+        let properties = messaging::Properties {
+            message_id: Some(message.id().into()),
+            subject: message.name().map(Into::into),
+            content_type: Some(Symbol::from(message.content_type)),
+            ..Default::default()
+        };
+        Ok(messaging::Message::builder()
+            .header(Header { durable: true, ..Header::default() })
+            .properties(properties)
+            .application_properties(filterable.build())
+            .data(Binary::from(message.body()))
+            .build())
+    }
+
+    fn judge(&self, outcome: Result<messaging::Outcome, SendError>) -> Outcome {
+        use messaging::Outcome::{Accepted, Rejected, Released};
+        match outcome {
+            Ok(Accepted(_)) => Outcome::Accepted,
+            Ok(Released(_)) if self.route.on_unroutable == OnUnroutable::Drop => Outcome::Accepted,
+            Ok(Released(_)) => Outcome::Refused(format!("unroutable: no queue takes it from {}", self.route.address)),
+            Ok(Rejected(messaging::Rejected { error: Some(error) })) => {
+                let cause = quoted(format_args!(
+                    "rejected: {:?} {}",
+                    error.condition,
+                    error.description.as_deref().unwrap_or("")
+                ));
+                if is_about_the_message(&error) { Outcome::Refused(cause) } else { Outcome::Failed(Fault(cause)) }
+            }
+            Ok(_) => Outcome::Failed(Fault("the broker refused a message: a queue is full or unavailable".into())),
+            Err(SendError::MessageSizeExceeded(error)) => Outcome::Refused(format!("too large: {error}")),
+            Err(error) => Outcome::Failed(Fault::of(error)),
+        }
+    }
+}
+
+/// Anything else, such as Service Bus's server-busy or a full queue, passes by itself or fails every message alike.
+fn is_about_the_message(error: &definitions::Error) -> bool {
+    match &error.condition {
+        ErrorCondition::LinkError(LinkError::MessageSizeExceeded) => true,
+        ErrorCondition::AmqpError(error) => matches!(error, AmqpError::DecodeError | AmqpError::InvalidField),
+        ErrorCondition::Custom(name) => name.as_str().starts_with("com.microsoft:argument-"),
+        _ => false,
+    }
+}
+
+impl Connection for Link {
+    #[expect(clippy::async_yields_async, reason = "the confirms are awaited while later batches are sent")]
+    fn send(&self, messages: Vec<Message>) -> BoxFuture<'_, Confirms<'_>> {
+        async move {
+            let (mut sender, mut deliveries) = (self.sender.lock().await, Vec::with_capacity(messages.len()));
+            for message in &messages {
+                deliveries.push(match self.encode(message) {
+                    Ok(encoded) => sender.send_batchable(encoded).await.map_err(|error| self.judge(Err(error))),
+                    Err(cause) => Err(Outcome::Refused(cause)),
+                });
+            }
+            async move {
+                let mut receipt = Receipt::default();
+                for delivery in deliveries {
+                    let outcome = match delivery {
+                        Ok(settlement) => self.judge(settlement.await),
+                        Err(outcome) => outcome,
+                    };
+                    if !receipt.push(outcome) {
+                        break;
+                    }
+                }
+                receipt
+            }
+            .boxed()
+        }
+        .boxed()
+    }
+
+    fn news(&self) -> BoxFuture<'_, News> {
+        async {
+            let ended = self.ends.lock().await.0.on_end().await;
+            News::Lost(ended.map_or_else(Fault::of, |()| Fault("the broker ended the session".into())))
+        }
+        .boxed()
+    }
+
+    fn close(&self) -> BoxFuture<'_, ()> {
+        async { drop(self.ends.lock().await.1.close().await) }.boxed()
+    }
+}

@@ -1,0 +1,269 @@
+//! POSTs: webhooks with Standard Webhooks signatures, and Azure Event Grid.
+//!
+//! Requests run in parallel, each behind the earlier ones that share a key with it. Once one has failed for the
+//! endpoint's reasons, none is started, so none overtakes it.
+
+mod order;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, ready};
+use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
+use reqwest::{Client, Response, Url, redirect};
+use ring::hmac;
+use serde::Deserialize;
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+use tokio::time::Instant;
+
+use self::order::Order;
+use super::net::Server;
+use super::{
+    Bundling, Confirms, Connecting, Connection, Endpoint, Fault, Message, Outcome, Profile, Receipt, Secrets, quoted,
+};
+use crate::format::DataAs;
+use crate::model::Destination;
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+const DEFAULT_PARALLEL: usize = 16;
+/// How many requests may wait for each that runs: enough to find other keys, few enough to pause and stop promptly.
+const QUEUED: usize = 4;
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
+const ANSWER_BYTES: usize = 4096;
+
+#[derive(Deserialize)]
+struct Options {
+    #[serde(default)]
+    headers: BTreeMap<String, String>,
+    parallel: Option<usize>,
+    proxy: Option<String>,
+    #[serde(default)]
+    data_as: DataAs,
+}
+
+pub struct Http {
+    server: Server,
+    options: Options,
+    timeout: Duration,
+    is_event_grid: bool,
+    /// From the last `Retry-After`. It outlasts the connection.
+    not_before: Arc<Mutex<Instant>>,
+}
+
+pub fn webhook(destination: &Destination) -> Result<Http, Fault> {
+    let tls = destination.scheme() != "http";
+    Ok(Http {
+        server: Server::of(destination, tls, if tls { 443 } else { 80 }),
+        options: super::options(destination)?,
+        timeout: destination.timeout_ms.filter(|&ms| ms > 0).map_or(DEFAULT_TIMEOUT, Duration::from_millis),
+        is_event_grid: false,
+        not_before: Arc::new(Mutex::new(Instant::now())),
+    })
+}
+
+pub fn event_grid(destination: &Destination) -> Result<Http, Fault> {
+    Ok(Http { is_event_grid: true, ..webhook(destination)? })
+}
+
+impl Http {
+    fn parallel(&self) -> usize {
+        self.options.parallel.unwrap_or(DEFAULT_PARALLEL)
+    }
+
+    fn url(&self, secrets: &Secrets) -> Result<Url, Fault> {
+        let Server { hosts, rest, tls, .. } = &self.server;
+        let url = format!("{}://{}{}", if *tls { "https" } else { "http" }, hosts[0], secrets.fill(rest));
+        let mut url = Url::parse(&url).map_err(|error| Fault(format!("wrong URL: {error}")))?;
+        secrets.query().into_iter().for_each(|query| url.set_query(Some(query)));
+        if self.is_event_grid && url.path() == "/" {
+            url.set_path("/api/events");
+        }
+        if self.is_event_grid && url.query().is_none() {
+            url.set_query(Some("api-version=2018-01-01"));
+        }
+        Ok(url)
+    }
+
+    /// The secret is Event Grid's key, or the password of the URL's user, or else what requests are signed with.
+    fn credentials(&self, secrets: &Secrets) -> Result<(HeaderMap, Vec<hmac::Key>), Fault> {
+        let mut headers: Vec<_> =
+            self.options.headers.iter().map(|(name, value)| (&**name, secrets.fill(value))).collect();
+        let mut keys = Vec::new();
+        match (&self.server.user, secrets.password().unwrap_or_default()) {
+            (_, key) if self.is_event_grid => headers.push(("aeg-sas-key", key.into())),
+            (Some(user), password) => {
+                headers.push(("authorization", format!("Basic {}", STANDARD.encode(format!("{user}:{password}")))));
+            }
+            (None, signing) => keys = signing.split_whitespace().map(signing_key).collect::<Result<_, _>>()?,
+        }
+        let header = |(name, value): (&str, String)| {
+            let header = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
+            header.ok_or_else(|| Fault(format!("the header {name} holds a character that HTTP does not allow")))
+        };
+        Ok((headers.into_iter().map(header).collect::<Result<_, _>>()?, keys))
+    }
+}
+
+fn signing_key(secret: &str) -> Result<hmac::Key, Fault> {
+    let key = STANDARD_NO_PAD.decode(secret.trim_start_matches("whsec_").trim_end_matches('='));
+    let remedy = "the signing secret is not base64; make one with: echo whsec_$(openssl rand -base64 32)";
+    key.map(|key| hmac::Key::new(hmac::HMAC_SHA256, &key)).map_err(|_| Fault(remedy.into()))
+}
+
+impl Endpoint for Http {
+    fn connect<'a>(&'a mut self, secrets: &'a Secrets) -> Connecting<'a> {
+        async move {
+            let not_before = *self.not_before.lock().unwrap_or_else(PoisonError::into_inner);
+            tokio::time::sleep_until(not_before).await;
+            let (headers, keys) = self.credentials(secrets)?;
+            let mut client = Client::builder()
+                .tls_backend_preconfigured(self.server.tls_config()?)
+                .user_agent(concat!("rowcast/", env!("CARGO_PKG_VERSION")))
+                .default_headers(headers)
+                .redirect(redirect::Policy::none())
+                .timeout(self.timeout)
+                .no_proxy();
+            match &self.options.proxy {
+                Some(proxy) => client = client.proxy(reqwest::Proxy::all(secrets.fill(proxy)).map_err(unreachable)?),
+                // So that a wrong host or certificate shows before there is an event.
+                None => drop(self.server.any_host(|server, host| async move { server.dial(&host).await }).await?),
+            }
+            let target = Target {
+                client: client.build().map_err(unreachable)?,
+                url: self.url(secrets)?,
+                keys,
+                slots: Semaphore::new(self.parallel()),
+                is_event_grid: self.is_event_grid,
+                not_before: self.not_before.clone(),
+                fault: OnceLock::new(),
+            };
+            Ok(Box::new(Poster { target: Arc::new(target), running: Mutex::default() }) as Box<dyn Connection>)
+        }
+        .boxed()
+    }
+
+    fn profile(&self) -> Profile {
+        let usual = Profile::default();
+        Profile {
+            per_send: 1,
+            in_flight: self.parallel() * QUEUED,
+            // The oldest request may wait for a slot before its own time starts.
+            patience: usual.patience + self.timeout * (QUEUED as u32 + 1),
+            bundling: if self.is_event_grid { Bundling::EventGrid(self.options.data_as) } else { usual.bundling },
+        }
+    }
+}
+
+struct Target {
+    client: Client,
+    url: Url,
+    keys: Vec<hmac::Key>,
+    slots: Semaphore,
+    is_event_grid: bool,
+    not_before: Arc<Mutex<Instant>>,
+    fault: OnceLock<Fault>,
+}
+
+impl Target {
+    async fn deliver(&self, message: &Message) -> Outcome {
+        let _slot = self.slots.acquire().await;
+        if let Some(fault) = self.fault.get() {
+            return Outcome::Failed(fault.clone());
+        }
+        match self.post(message).await {
+            Ok(outcome) => outcome,
+            Err(fault) => Outcome::Failed(self.fault.get_or_init(|| fault).clone()),
+        }
+    }
+
+    async fn post(&self, message: &Message) -> Result<Outcome, Fault> {
+        let (id, now) = (message.id(), jiff::Timestamp::now());
+        let mut request = self.client.post(self.url.clone()).header(CONTENT_TYPE, message.content_type);
+        if !self.keys.is_empty() {
+            let signed = [format!("{id}.{}.", now.as_second()).as_bytes(), message.body()].concat();
+            let signatures = self.keys.iter().map(|key| format!("v1,{}", STANDARD.encode(hmac::sign(key, &signed))));
+            request = request.header("webhook-signature", signatures.collect::<Vec<_>>().join(" "));
+        }
+        request = request.header("webhook-id", id).header("webhook-timestamp", now.as_second());
+        let mut response = request.body(message.body().to_vec()).send().await.map_err(unreachable)?;
+
+        let status = response.status();
+        // Read even after a success, or the connection could not be used again.
+        let mut answer = Vec::new();
+        while answer.len() < ANSWER_BYTES
+            && let Ok(Some(chunk)) = response.chunk().await
+        {
+            answer.extend_from_slice(&chunk);
+        }
+        let cause = || {
+            format!("HTTP {status}: {}", quoted(String::from_utf8_lossy(&answer))).trim_end_matches([':', ' ']).into()
+        };
+        match status.as_u16() {
+            200..300 => Ok(Outcome::Accepted),
+            300..400 => {
+                Err(Fault(format!("HTTP {status}: redirects are not followed; give the endpoint its final URL")))
+            }
+            403 | 404 if self.is_event_grid => Err(Fault(cause())),
+            code @ 400..500 if !matches!(code, 401 | 407 | 408 | 429) => Ok(Outcome::Refused(cause())),
+            _ => {
+                let not_before = &mut *self.not_before.lock().unwrap_or_else(PoisonError::into_inner);
+                *not_before = (*not_before).max(Instant::now() + retry_after(&response).unwrap_or_default());
+                Err(Fault(cause()))
+            }
+        }
+    }
+}
+
+/// In seconds, or as a date.
+fn retry_after(response: &Response) -> Option<Duration> {
+    let text = response.headers().get(RETRY_AFTER)?.to_str().ok()?.trim();
+    let until_date = || {
+        let date = jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(text).ok()?;
+        date.duration_since(jiff::Timestamp::now()).try_into().ok()
+    };
+    text.parse().ok().map(Duration::from_secs).or_else(until_date).map(|wait| wait.min(LONGEST_RETRY_AFTER))
+}
+
+/// Only the innermost error says what happened, and the outermost quotes the URL.
+fn unreachable(error: reqwest::Error) -> Fault {
+    if error.is_timeout() {
+        return Fault("no answer within the endpoint's timeout".into());
+    }
+    let error = error.without_url();
+    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+    causes.last().map_or_else(|| Fault::of(&error), Fault::of)
+}
+
+struct Poster {
+    target: Arc<Target>,
+    running: Mutex<(Order, JoinSet<()>)>,
+}
+
+impl Connection for Poster {
+    fn send(&self, messages: Vec<Message>) -> BoxFuture<'_, Confirms<'_>> {
+        let (order, tasks) = &mut *self.running.lock().unwrap_or_else(PoisonError::into_inner);
+        while tasks.try_join_next().is_some() {}
+        let start = |message| {
+            let (turn, target) = (order.enter(&message), self.target.clone());
+            let (report, outcome) = tokio::sync::oneshot::channel();
+            tasks.spawn(async move {
+                let _holds_up_later_ones = turn.wait().await;
+                let _ = report.send(target.deliver(&message).await);
+            });
+            outcome
+        };
+        let outcomes: Vec<_> = messages.into_iter().map(start).collect();
+        let confirms = async {
+            let outcomes = futures_util::future::join_all(outcomes).await.into_iter();
+            outcomes
+                .map(|outcome| outcome.unwrap_or_else(|error| Outcome::Failed(Fault::of(error))))
+                .collect::<Receipt>()
+        };
+        ready(confirms.boxed()).boxed()
+    }
+}

@@ -1,0 +1,221 @@
+//! Kafka through librdkafka: an idempotent producer with `acks=all`, so a partition keeps the order of its sends.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, ready};
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{DeliveryFuture, FutureProducer, FutureRecord, Producer};
+use rdkafka::{ClientConfig, ClientContext};
+use serde::Deserialize;
+use tokio::sync::watch;
+
+use super::address::{Headers, Properties, Property, Template};
+use super::net::{CONNECT_LIMIT, Server};
+use super::{
+    Bundling, Confirms, Connecting, Connection, Endpoint, Fault, Message, News, Outcome, Profile, Receipt, Secrets,
+};
+use crate::model::{Destination, MILLISECOND};
+
+/// The endpoint's `properties` may replace these.
+const DEFAULTS: [(&str, &str); 6] = [
+    // The Java client's, so that other producers put a key in the same partition.
+    ("partitioner", "murmur2_random"),
+    ("compression.type", "lz4"),
+    ("linger.ms", "1"),
+    ("message.timeout.ms", "25000"),
+    ("topic.metadata.propagation.max.ms", "5000"),
+    ("socket.keepalive.enable", "true"),
+];
+
+#[derive(Deserialize)]
+struct Options {
+    topic: Option<String>,
+    #[serde(default)]
+    headers: Headers,
+    #[serde(default)]
+    properties: BTreeMap<String, serde_json::Value>,
+}
+
+pub struct Kafka {
+    name: String,
+    server: Server,
+    topic: Template,
+    options: Options,
+}
+
+impl Kafka {
+    pub fn new(destination: &Destination) -> Result<Self, Fault> {
+        let (options, name): (Options, _) = (super::options(destination)?, destination.name.clone());
+        let topic = Template::parse(options.topic.as_ref().unwrap_or(&format!("rowcast.{name}.{{entity}}")));
+        Ok(Self { server: Server::of(destination, destination.scheme().ends_with("+tls"), 9092), name, topic, options })
+    }
+
+    fn config(&self, secrets: &Secrets) -> ClientConfig {
+        let Server { user, hosts, tls, ca_file, .. } = &self.server;
+        let mut config: ClientConfig = DEFAULTS.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+        let protocol =
+            format!("{}{}", if user.is_some() { "sasl_" } else { "" }, if *tls { "ssl" } else { "plaintext" });
+        config.set("client.id", format!("rowcast-{}", self.name)).set("security.protocol", protocol);
+        if let Some(user) = user {
+            config.set("sasl.mechanism", "PLAIN").set("sasl.username", user);
+            config.set("sasl.password", secrets.password().unwrap_or_default());
+        }
+        ca_file.iter().for_each(|path| _ = config.set("ssl.ca.location", path));
+        for (name, value) in &self.options.properties {
+            // The two spellings are one property, and librdkafka would take either.
+            let name =
+                name.replace("sasl.mechanisms", "sasl.mechanism").replace("compression.codec", "compression.type");
+            config.set(name, value.as_str().map_or_else(|| value.to_string(), |text| secrets.fill(text)));
+        }
+        config.set("bootstrap.servers", hosts.iter().map(ToString::to_string).collect::<Vec<_>>().join(","));
+        config.set("enable.idempotence", "true").set("acks", "all").set_log_level(RDKafkaLogLevel::Error);
+        config
+    }
+}
+
+/// What librdkafka says apart from any message.
+#[derive(Default)]
+struct Reports {
+    last_error: watch::Sender<String>,
+    all_down: tokio::sync::Notify,
+}
+
+struct Context(Arc<Reports>);
+
+impl ClientContext for Context {
+    fn error(&self, error: KafkaError, reason: &str) {
+        match error.rdkafka_error_code() {
+            Some(Code::AllBrokersDown | Code::Fatal) => self.0.all_down.notify_one(),
+            // Without the time that an attempt took, so that an outage is logged once.
+            _ => _ = self.0.last_error.send_replace(reason.split(" (after ").next().unwrap_or(reason).into()),
+        }
+    }
+}
+
+impl Reports {
+    fn fault(&self, what: &str) -> Fault {
+        Fault::of(format_args!("{what}: {}", *self.last_error.borrow()))
+    }
+}
+
+impl Endpoint for Kafka {
+    fn connect<'a>(&'a mut self, secrets: &'a Secrets) -> Connecting<'a> {
+        async move {
+            let reports = Arc::new(Reports::default());
+            let producer = self.config(secrets).create_with_context(Context(reports.clone())).map_err(|error| match error {
+                // Its own text quotes the value.
+                KafkaError::ClientConfig(_, cause, name, _) => Fault::of(format_args!("the property {name} is wrong: {cause}")),
+                other => Fault::of(other),
+            })?;
+            let sink = Sink { producer: Some(producer), reports, topic: self.topic.clone(), headers: self.options.headers.clone() };
+            let probe = sink.producer.clone();
+            let answers = move || probe.is_some_and(|probe| probe.client().fetch_cluster_id(CONNECT_LIMIT).is_some());
+            tokio::select! {
+                Ok(true) = tokio::task::spawn_blocking(answers) => Ok(Box::new(sink) as Box<dyn Connection>),
+                _ = tokio::time::timeout(CONNECT_LIMIT, sink.reports.all_down.notified()) => Err(sink.reports.fault("cannot connect")),
+            }
+        }
+        .boxed()
+    }
+
+    fn profile(&self) -> Profile {
+        let shared = self.topic.properties().chain(self.options.headers.properties()).cloned().chain([Property::Key]);
+        Profile { bundling: Bundling::Sharing(shared.collect()), ..Profile::default() }
+    }
+}
+
+struct Sink {
+    /// Until it is dropped.
+    producer: Option<FutureProducer<Context>>,
+    reports: Arc<Reports>,
+    topic: Template,
+    headers: Headers,
+}
+
+impl Sink {
+    fn produce(&self, producer: &FutureProducer<Context>, message: &Message) -> Result<DeliveryFuture, Outcome> {
+        let (properties, id) = (Properties::of(&message.event), message.id());
+        let (topic, key) =
+            (topic_name(&self.topic.fill(&properties)), properties.get(&Property::Key).unwrap_or_default());
+        let chosen = self.headers.of(&properties).map_err(Outcome::Refused)?;
+        let own = [("id", Some(&*id)), ("type", message.name()), ("content-type", Some(message.content_type))];
+        let all = own.into_iter().chain(chosen.iter().map(|(name, value)| (*name, Some(&**value))));
+        let headers = all.fold(OwnedHeaders::new(), |headers, (key, value)| headers.insert(Header { key, value }));
+        let record = FutureRecord::to(&topic).key(&*key).payload(message.body()).headers(headers);
+        let record = record.timestamp(message.event.committed_at / MILLISECOND);
+        producer.send_result(record).map_err(|(error, _)| judge(&error, &topic))
+    }
+}
+
+/// Kafka allows few characters in a name. Each other byte becomes `_` and its hex digits.
+fn topic_name(text: &str) -> String {
+    text.bytes().fold(String::with_capacity(text.len()), |mut name, byte| {
+        match byte {
+            b'a'..=b'z' | b'A'..=b'Z' | b'0'..=b'9' | b'.' | b'_' | b'-' => name.push(byte.into()),
+            _ => _ = write!(name, "_{byte:02X}"),
+        }
+        name
+    })
+}
+
+fn judge(error: &KafkaError, topic: &str) -> Outcome {
+    match error.rdkafka_error_code() {
+        Some(Code::MessageSizeTooLarge) => {
+            Outcome::Refused("too large for message.max.bytes, of the producer or the topic".into())
+        }
+        Some(Code::UnknownTopic | Code::UnknownTopicOrPartition) => {
+            Outcome::Refused(format!("unroutable: there is no topic {topic}"))
+        }
+        Some(Code::InvalidTopic | Code::InvalidRecord | Code::InvalidTimestamp | Code::InvalidArgument) => {
+            Outcome::Refused(format!("topic {topic}: {error}"))
+        }
+        _ => Outcome::Failed(Fault::of(format_args!("topic {topic}: {error}"))),
+    }
+}
+
+impl Connection for Sink {
+    fn send(&self, messages: Vec<Message>) -> BoxFuture<'_, Confirms<'_>> {
+        let mut deliveries = Vec::with_capacity(messages.len());
+        for (producer, message) in self.producer.iter().cycle().zip(&messages) {
+            deliveries.push(self.produce(producer, message));
+            if matches!(deliveries.last(), Some(Err(Outcome::Failed(_)))) {
+                break;
+            }
+        }
+        let confirms = async {
+            let mut receipt = Receipt::default();
+            for delivery in deliveries {
+                let outcome = match delivery {
+                    Ok(report) => match report.await {
+                        Ok(Ok(_)) => Outcome::Accepted,
+                        Ok(Err((error, message))) => judge(&error, rdkafka::Message::topic(&message)),
+                        Err(dropped) => Outcome::Failed(Fault::of(dropped)),
+                    },
+                    Err(outcome) => outcome,
+                };
+                if !receipt.push(outcome) {
+                    break;
+                }
+            }
+            receipt
+        };
+        ready(confirms.boxed()).boxed()
+    }
+
+    fn news(&self) -> BoxFuture<'_, News> {
+        self.reports.all_down.notified().map(|()| News::Lost(self.reports.fault("lost every broker"))).boxed()
+    }
+}
+
+impl Drop for Sink {
+    // What is unsent must not follow its successors, and ending a producer waits for its threads.
+    fn drop(&mut self) {
+        let producer = self.producer.take();
+        std::thread::spawn(move || drop(producer));
+    }
+}

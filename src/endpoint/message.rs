@@ -1,0 +1,257 @@
+//! Packs events into messages, in the endpoint's format and in bundles, and reads a receipt for them as one for events.
+//!
+//! A bundle is a run of neighbours, so packing never changes the order. An event that is sent again goes alone,
+//! so one that spoiled a bundle does not spoil the next.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+use super::address::{Properties, Property};
+use super::{Fault, Outcome, Profile, Receipt};
+use crate::format::{self, DataAs, Format};
+use crate::model::{Destination, EntityId, Event, Outgoing};
+
+/// Within what Event Grid, Kafka and most web servers take by default.
+const BUNDLE_BYTES: usize = 1_000_000;
+/// A whole dispatch, which is well within Event Grid's 5,000.
+const EVENT_GRID_BATCH: usize = 1024;
+
+#[derive(Clone, Debug)]
+pub enum Bundling {
+    Never,
+    /// Up to `bundle_size` events that agree in these properties.
+    Sharing(Vec<Property>),
+    /// Always, in Event Grid's schema and within its size limit.
+    EventGrid(DataAs),
+}
+
+/// One event, or a bundle of them.
+#[derive(Debug)]
+pub struct Message {
+    /// The first event. A bundle's others agree with it in what the endpoint routes by.
+    pub event: Arc<Event>,
+    /// Its lane, within which control numbers rise. `None` for a retry, a resend or a replay.
+    pub lane: Option<EntityId>,
+    pub entity_id: EntityId,
+    pub content_type: &'static str,
+    others: Vec<Arc<Event>>,
+    /// Empty if the event's own is sent.
+    body: Vec<u8>,
+}
+
+impl Message {
+    /// One line of JSON.
+    pub fn body(&self) -> &[u8] {
+        if self.body.is_empty() { &self.event.body } else { &self.body }
+    }
+
+    pub fn events(&self) -> impl Iterator<Item = &Event> {
+        std::iter::once(&self.event).chain(&self.others).map(Arc::as_ref)
+    }
+
+    /// The control number. Two bundles share an id only if they hold the same events.
+    pub fn id(&self) -> String {
+        if self.others.is_empty() {
+            return itoa::Buffer::new().format(self.event.number.0).into();
+        }
+        let mut numbers = DefaultHasher::new();
+        self.others.iter().for_each(|event| event.number.hash(&mut numbers));
+        format!("{}-{:016x}", self.event.number.0, numbers.finish())
+    }
+
+    /// The name that all of its events have, if they have one.
+    pub fn name(&self) -> Option<&str> {
+        self.others.iter().all(|other| other.name == self.event.name).then_some(&self.event.name)
+    }
+
+    pub fn too_large(&self, limit: usize, whose: &str) -> Option<String> {
+        let bytes = self.body().len();
+        (bytes > limit).then(|| format!("too large: {bytes} bytes, and {whose} is {limit}"))
+    }
+}
+
+/// The messages of one `send`.
+#[derive(Default)]
+pub struct Load {
+    pub messages: Vec<Message>,
+    /// In the order of the events: how many the next message holds, or why the next event is in none.
+    plan: Vec<Result<usize, String>>,
+}
+
+impl Load {
+    /// The receipt for its events.
+    pub fn unpack(self, messages: Receipt) -> Receipt {
+        let (mut refused, mut indexes) = (messages.refused.into_iter().peekable(), 0..messages.settled);
+        let mut events = Receipt::default();
+        for step in self.plan {
+            match step.map(|count| (count, indexes.next())) {
+                Err(cause) => _ = events.push(Outcome::Refused(cause)),
+                Ok((_, None)) => {
+                    events.fault = Some(Fault("the endpoint left a message unconfirmed".into()));
+                    break;
+                }
+                Ok((count, Some(index))) => match refused.next_if(|(refused, _)| *refused == index) {
+                    Some((_, cause)) => (0..count).for_each(|_| _ = events.push(Outcome::Refused(cause.clone()))),
+                    None => events.settled += count,
+                },
+            }
+        }
+        Receipt { fault: messages.fault.or(events.fault), ..events }
+    }
+}
+
+#[derive(Deserialize)]
+struct Options {
+    #[serde(default)]
+    format: Format,
+    prefix: Option<String>,
+    max_bytes: Option<usize>,
+}
+
+pub struct Packer {
+    options: Options,
+    profile: Profile,
+    /// `None` if messages are single events and not arrays.
+    bundle_size: Option<usize>,
+}
+
+impl Packer {
+    pub fn new(destination: &Destination, profile: Profile) -> Result<Self, Fault> {
+        let mut options: Options = super::options(destination)?;
+        let bundle_size = match profile.bundling {
+            Bundling::Never => None,
+            Bundling::Sharing(_) => Some(destination.bundle_size).filter(|&size| size > 1),
+            Bundling::EventGrid(_) => {
+                options.max_bytes.get_or_insert(BUNDLE_BYTES);
+                Some(EVENT_GRID_BATCH)
+            }
+        };
+        Ok(Self { options, profile, bundle_size })
+    }
+
+    pub fn most_events_in_flight(&self) -> usize {
+        self.profile.in_flight.saturating_mul(self.bundle_size.unwrap_or(1))
+    }
+
+    pub fn pack(&self, batch: Vec<Outgoing>) -> Vec<Load> {
+        let (mut loads, mut load, mut scratch) = (Vec::new(), Load::default(), Vec::new());
+        load.messages.reserve(self.profile.per_send.min(batch.len() / self.bundle_size.unwrap_or(1)));
+        for outgoing in batch {
+            let message = match self.single(outgoing, &mut scratch) {
+                Ok(message) => message,
+                Err(cause) => {
+                    load.plan.push(Err(cause));
+                    continue;
+                }
+            };
+            if let (Some(bundle), Some(Ok(count))) = (load.messages.last_mut(), load.plan.last_mut())
+                && self.can_join(bundle, &message, scratch.len())
+            {
+                bundle.body.pop();
+                bundle.body.push(b',');
+                bundle.body.extend_from_slice(&scratch[1..]);
+                bundle.others.push(message.event);
+                *count += 1;
+                continue;
+            }
+            if load.messages.len() == self.profile.per_send {
+                loads.push(std::mem::take(&mut load));
+            }
+            load.messages.push(Message { body: scratch.clone(), ..message });
+            load.plan.push(Ok(1));
+        }
+        loads.push(load);
+        loads
+    }
+
+    /// The message for one event. Its body is left in `body`, unless it is the event's own.
+    fn single(
+        &self,
+        Outgoing { mut event, entity_id, is_retry }: Outgoing,
+        body: &mut Vec<u8>,
+    ) -> Result<Message, String> {
+        let Options { format, prefix, max_bytes } = &self.options;
+        let unreadable = |error| format!("cannot be put in the endpoint's format: {error}");
+        if let Some(prefix) = prefix {
+            event = Arc::new(format::prefixed(&event, prefix).map_err(unreadable)?);
+        }
+        let is_array = self.bundle_size.is_some();
+        body.clear();
+        body.extend(is_array.then_some(b'['));
+        match self.profile.bundling {
+            Bundling::EventGrid(data_as) => format.write_for_event_grid(&event, data_as, body).map_err(unreadable)?,
+            _ if is_array || *format != Format::Rowcast => format.write(&event, body).map_err(unreadable)?,
+            _ => {}
+        }
+        body.extend(is_array.then_some(b']'));
+        let bytes = if body.is_empty() { event.body.len() } else { body.len() };
+        if let Some(limit) = max_bytes.filter(|&limit| bytes > limit) {
+            return Err(format!("too large: {bytes} bytes, and the endpoint's max_bytes is {limit}"));
+        }
+        let (lane, content_type) = ((!is_retry).then_some(entity_id), format.content_type(is_array));
+        Ok(Message { event, lane, entity_id, content_type, others: Vec::new(), body: Vec::new() })
+    }
+
+    fn can_join(&self, bundle: &Message, next: &Message, bytes: usize) -> bool {
+        let agree = |shared: &[Property]| {
+            let (first, next) = (Properties::of(&bundle.event), Properties::of(&next.event));
+            shared.iter().all(|property| first.get(property) == next.get(property))
+        };
+        self.bundle_size.is_some_and(|size| bundle.others.len() + 1 < size)
+            && bundle.lane.and(next.lane).is_some()
+            && bundle.body.len() + bytes <= self.options.max_bytes.unwrap_or(BUNDLE_BYTES).min(BUNDLE_BYTES)
+            && !matches!(&self.profile.bundling, Bundling::Sharing(shared) if !agree(shared))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded(256))]
+
+        /// Each event is a kind, a size and whether it is a retry.
+        #[test]
+        fn packing_keeps_order_and_limits_and_receipts_find_their_events(
+            events in prop::collection::vec((0..2, prop::sample::select(vec![0, 10, 400, 900]), prop::bool::weighted(0.1)), 1..40),
+            size in 2..6usize, per_send in 1..5usize, refused_id in 0..40i64,
+        ) {
+            let profile = Profile { per_send, bundling: Bundling::Sharing(vec![Property::Event]), ..Profile::default() };
+            let options = Options { format: Format::Rowcast, prefix: None, max_bytes: Some(800) };
+            let outgoing = events.iter().enumerate().map(|(number, &(kind, bytes, is_retry))| {
+                let fields = json!({"control_number": number, "event": format!("s.t.e{kind}"), "data": "x".repeat(bytes)});
+                Outgoing { event: Arc::new(format::tests::event(fields)), entity_id: EntityId(1), is_retry }
+            });
+            let (mut first, mut sent) = (0, Vec::new());
+            for load in (Packer { options, profile, bundle_size: Some(size) }).pack(outgoing.collect()) {
+                prop_assert!(load.messages.len() <= per_send);
+                let mut spoiled = Vec::new();
+                let receipt = load.messages.iter().map(|message| {
+                    let bodies: Vec<Value> = serde_json::from_slice(message.body()).unwrap();
+                    let numbers: Vec<_> = bodies.iter().map(|body| body["control_number"].as_i64().unwrap()).collect();
+                    assert!(numbers.len() <= size && message.body().len() <= 800 && message.name().is_some());
+                    assert!(numbers.len() == 1 || numbers.iter().all(|&number| !events[number as usize].2));
+                    sent.extend(numbers.clone());
+                    if !numbers.contains(&refused_id) {
+                        return Outcome::Accepted;
+                    }
+                    spoiled = numbers;
+                    Outcome::Refused(String::new())
+                }).collect();
+                let receipt = load.unpack(receipt);
+                let range = first..first + receipt.settled;
+                let expected = range.clone().filter(|&number| events[number].1 == 900 || spoiled.contains(&(number as i64)));
+                prop_assert!(receipt.refused.iter().map(|(index, _)| first + index).eq(expected));
+                first = range.end;
+            }
+            prop_assert_eq!(first, events.len());
+            prop_assert!(sent.into_iter().eq((0..first as i64).filter(|&number| events[number as usize].1 < 900)));
+        }
+    }
+}

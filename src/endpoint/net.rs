@@ -1,0 +1,150 @@
+//! Reaching a server: the parts of a URL that the SQL API has checked, its hosts in turn, and verified TLS.
+
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::{ClientConfig, RootCertStore};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+
+use super::Fault;
+use super::secrets::decoded;
+use crate::model::Destination;
+use crate::postgres::crypto_provider;
+
+pub const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug)]
+pub struct Host {
+    pub name: String,
+    pub port: u16,
+}
+
+impl std::fmt::Display for Host {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}:{}", self.name, self.port)
+    }
+}
+
+/// `scheme://user@one,other:5673/path?query`
+#[derive(Clone, Debug)]
+pub struct Server {
+    pub user: Option<String>,
+    /// The next one to try is first.
+    pub hosts: Vec<Host>,
+    /// All that follows the hosts, as it was written.
+    pub rest: String,
+    pub tls: bool,
+    pub ca_file: Option<String>,
+}
+
+pub trait Transport: AsyncRead + AsyncWrite + Send + Unpin + std::fmt::Debug {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin + std::fmt::Debug> Transport for T {}
+
+impl Server {
+    pub fn of(destination: &Destination, tls: bool, default_port: u16) -> Self {
+        let url = destination.url.split_once("://").map_or("", |(_, rest)| rest);
+        let (authority, rest) = url.split_at(url.find(['/', '?']).unwrap_or(url.len()));
+        let (user, hosts) = authority.rsplit_once('@').unwrap_or(("", authority));
+        let host = |text: &str| match text.rsplit_once(':').and_then(|(name, port)| Some((name, port.parse().ok()?))) {
+            Some((name, port)) => Host { name: name.into(), port },
+            None => Host { name: text.into(), port: default_port },
+        };
+        Self {
+            user: Some(decoded(user)).filter(|user| !user.is_empty()),
+            hosts: hosts.split(',').map(host).collect(),
+            rest: rest.into(),
+            tls,
+            ca_file: destination.options["ca_file"].as_str().map(Into::into),
+        }
+    }
+
+    /// The path without its first slash, unescaped.
+    pub fn path(&self) -> Option<String> {
+        self.rest.split('?').next()?.strip_prefix('/').map(decoded)
+    }
+
+    /// Tries each host once. The next call starts after the one that worked, since that one has then failed.
+    pub async fn any_host<T, F>(&mut self, attempt: impl Fn(Self, Host) -> F) -> Result<T, Fault>
+    where
+        F: Future<Output = Result<T, Fault>>,
+    {
+        let mut failures = Vec::new();
+        for host in self.hosts.clone() {
+            self.hosts.rotate_left(1);
+            match tokio::time::timeout(CONNECT_LIMIT, attempt(self.clone(), host.clone())).await {
+                Ok(Ok(connected)) => return Ok(connected),
+                Ok(Err(fault)) => failures.push(format!("{host}: {fault}")),
+                Err(_) => failures.push(format!("{host}: no answer in {} s", CONNECT_LIMIT.as_secs())),
+            }
+        }
+        failures.sort();
+        Err(Fault(format!("cannot connect to {}", failures.join("; "))))
+    }
+
+    pub async fn dial(&self, host: &Host) -> Result<(Box<dyn Transport>, Cut), Fault> {
+        let (name, cut) = (host.name.trim_matches(['[', ']']), Cut::default());
+        let socket = TcpStream::connect((name, host.port)).await.map_err(Fault::of)?;
+        socket.set_nodelay(true).and_then(|()| cut.handle().hold(&socket)).map_err(Fault::of)?;
+        if !self.tls {
+            return Ok((Box::new(socket), cut));
+        }
+        let name = ServerName::try_from(name.to_owned()).map_err(Fault::of)?;
+        let connector = tokio_rustls::TlsConnector::from(Arc::new(self.tls_config()?));
+        Ok((Box::new(connector.connect(name, socket).await.map_err(Fault::of)?), cut))
+    }
+
+    pub fn authorities(&self) -> Result<Option<String>, Fault> {
+        let read =
+            |path| std::fs::read_to_string(path).map_err(|error| Fault(format!("cannot read ca_file {path}: {error}")));
+        self.ca_file.as_ref().map(read).transpose()
+    }
+
+    /// Trusts the system's authorities, and those of `ca_file`.
+    pub fn tls_config(&self) -> Result<ClientConfig, Fault> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        if let Some(pem) = self.authorities()? {
+            let pem = pem.trim_start_matches('\u{feff}').as_bytes();
+            if roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem).flatten()).0 == 0 {
+                return Err(Fault("ca_file holds no PEM certificate".into()));
+            }
+        }
+        let builder = ClientConfig::builder_with_provider(crypto_provider()).with_safe_default_protocol_versions();
+        Ok(builder.map_err(Fault::of)?.with_root_certificates(roots).with_no_client_auth())
+    }
+}
+
+/// Resets a socket when dropped. Without it, a client library's connection to a frozen or blocked broker would
+/// keep its task and its unsent messages, and deliver them after their successors.
+#[derive(Default)]
+pub struct Cut(SocketHandle);
+
+#[derive(Clone, Default)]
+pub struct SocketHandle(Arc<OnceLock<std::net::TcpStream>>);
+
+impl Cut {
+    pub fn handle(&self) -> SocketHandle {
+        self.0.clone()
+    }
+}
+
+impl SocketHandle {
+    pub fn hold(&self, socket: &impl AsFd) -> std::io::Result<()> {
+        let _ = self.0.set(socket.as_fd().try_clone_to_owned()?.into());
+        Ok(())
+    }
+}
+
+impl Drop for Cut {
+    fn drop(&mut self) {
+        if let Some(socket) = self.0.0.get() {
+            let _ = socket2::SockRef::from(socket).set_linger(Some(Duration::ZERO));
+            let _ = socket.shutdown(Shutdown::Both);
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! The shapes that Dynamics 365 finance and operations sends: a RemoteExecutionContext for a row, a flat object otherwise.
+
+use std::borrow::Cow;
+
+use indexmap::IndexMap;
+use jiff::tz::TimeZone;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use serde_json::{Result, to_writer};
+
+use super::Native;
+use crate::model::{Event, MILLISECOND};
+
+const ENTITY: &str = "Entity:http://schemas.microsoft.com/xrm/2011/Contracts";
+const NOTHING: [u8; 0] = [];
+const ENVELOPE: [&str; 9] = [
+    "BusinessEventId",
+    "BusinessEventLegalEntity",
+    "ControlNumber",
+    "EventId",
+    "EventTime",
+    "EventTimeIso8601",
+    "MajorVersion",
+    "MinorVersion",
+    "IsTest",
+];
+
+#[derive(PartialEq, Eq, Hash, Serialize, Deserialize)]
+struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
+
+type Fields<'a> = IndexMap<Name<'a>, &'a RawValue>;
+
+#[derive(Serialize)]
+struct Pair<K, V> {
+    key: K,
+    value: V,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Item<'a> {
+    Json(&'a RawValue),
+    Converted(Box<RawValue>),
+    Text(Option<&'a str>),
+    Number(i64),
+    Flag(bool),
+    Entity(Option<Entity<'a>>),
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct Entity<'a> {
+    // .NET's reader wants it first.
+    #[serde(rename = "__type")]
+    kind: &'a str,
+    attributes: Vec<Pair<&'a Name<'a>, Item<'a>>>,
+    formatted_values: [u8; 0],
+    id: &'a str,
+    key_attributes: Vec<Pair<&'a Name<'a>, Item<'a>>>,
+    logical_name: &'a str,
+    related_entities: [u8; 0],
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct Context<'a> {
+    correlation_id: String,
+    depth: u8,
+    input_parameters: Vec<Pair<&'a str, Item<'a>>>,
+    message_name: &'a str,
+    operation_created_on: Box<RawValue>,
+    operation_id: String,
+    organization_name: &'a str,
+    output_parameters: [u8; 0],
+    post_entity_images: [u8; 0],
+    pre_entity_images: [u8; 0],
+    primary_entity_id: &'a str,
+    primary_entity_name: &'a str,
+    shared_variables: Vec<Pair<&'a str, Item<'a>>>,
+}
+
+pub fn write(event: &Event, native: &Native<'_>, out: &mut Vec<u8>) -> Result<()> {
+    let has_business_key = native.key.is_some_and(|key| key.get().starts_with('"'));
+    match event.name.rsplit('.').next().filter(|_| !has_business_key) {
+        Some("created" | "read") => context(event, native, "OnExternalCreated", out),
+        Some("updated") => context(event, native, "OnExternalUpdated", out),
+        Some("deleted") => context(event, native, "OnExternalDeleted", out),
+        Some("truncated") => context(event, native, "OnExternalTruncated", out),
+        _ => flat(event, native, out),
+    }
+}
+
+fn context(event: &Event, native: &Native<'_>, message_name: &str, out: &mut Vec<u8>) -> Result<()> {
+    let (key, data, before) = (fields(native.key)?, fields(native.data)?, fields(native.before)?);
+    let id = guid(&[&native.source, event.entity(), native.key.map_or("", RawValue::get)]);
+    // An event does not tell a null's type. Only the value that it replaced can show that it is no datetime.
+    let was_cleared =
+        |name: &Name<'_>| before.get(name).is_some_and(|old| old.get() != "null" && instant(old).is_none());
+    let entity = |attributes| {
+        let (formatted_values, related_entities) = (NOTHING, NOTHING);
+        let (key_attributes, logical_name) = (pairs(&key, |_| false), event.entity());
+        Entity { kind: ENTITY, attributes, formatted_values, id: &id, key_attributes, logical_name, related_entities }
+    };
+    let (target, pre_image) =
+        (entity(pairs(&data, was_cleared)), native.before.map(|_| entity(pairs(&before, |_| false))));
+    let mut input_parameters = vec![
+        Pair { key: "Target", value: Item::Entity(Some(target)) },
+        Pair { key: "PreImage", value: Item::Entity(pre_image) },
+        Pair { key: "ChangedFields", value: native.changed.map_or(Item::Text(None), Item::Json) },
+    ];
+    input_parameters
+        .extend(native.unavailable.map(|names| Pair { key: "UnavailableFields", value: Item::Json(names) }));
+    let mut shared_variables = vec![
+        Pair { key: "ControlNumber", value: Item::Number(event.number.0) },
+        Pair { key: "LegalEntity", value: Item::Text(event.legal_entity.as_deref()) },
+    ];
+    shared_variables.extend(native.test.then_some(Pair { key: "IsTest", value: Item::Flag(true) }));
+    let context = Context {
+        correlation_id: guid(&[&native.source, native.correlation_id.as_deref().unwrap_or(native.time)]),
+        depth: 1,
+        input_parameters,
+        message_name,
+        operation_created_on: date(event.committed_at.div_euclid(MILLISECOND))?,
+        operation_id: event_id(event, native),
+        organization_name: &native.source,
+        output_parameters: NOTHING,
+        post_entity_images: NOTHING,
+        pre_entity_images: NOTHING,
+        primary_entity_id: &id,
+        primary_entity_name: event.entity(),
+        shared_variables,
+    };
+    to_writer(out, &context)
+}
+
+fn flat(event: &Event, native: &Native<'_>, out: &mut Vec<u8>) -> Result<()> {
+    let (data, id) = (fields(native.data)?, event_id(event, native).to_uppercase());
+    let values = [
+        Item::Text(Some(&event.name)),
+        Item::Text(Some(event.legal_entity.as_deref().unwrap_or(""))),
+        Item::Number(event.number.0),
+        Item::Text(Some(&id)),
+        Item::Converted(date(event.committed_at.div_euclid(MILLISECOND))?),
+        Item::Text(Some(native.time)),
+        Item::Number(native.version.trim_start_matches('v').parse().unwrap_or(0)),
+        Item::Number(0),
+    ];
+    let values = values.into_iter().chain(native.test.then_some(Item::Flag(true)));
+    let mut object: IndexMap<Cow<'_, str>, _> = ENVELOPE.into_iter().map(Cow::from).zip(values).collect();
+    for Pair { key: Name(name), value } in pairs(&data, |_| true) {
+        let is_taken = ENVELOPE.contains(&&**name);
+        object.insert(if is_taken { format!("data.{name}").into() } else { Cow::Borrowed(name) }, value);
+    }
+    to_writer(out, &object)
+}
+
+fn fields(object: Option<&RawValue>) -> Result<Fields<'_>> {
+    object.map_or(Ok(Fields::new()), |object| serde_json::from_str(object.get()))
+}
+
+fn pairs<'a>(fields: &'a Fields<'a>, keeps_null: impl Fn(&Name<'a>) -> bool) -> Vec<Pair<&'a Name<'a>, Item<'a>>> {
+    let item = |value| instant(value).and_then(|at| date(at).ok()).map_or(Item::Json(value), Item::Converted);
+    let shown = fields.iter().filter(|(name, value)| value.get() != "null" || keeps_null(name));
+    shown.map(|(key, value)| Pair { key, value: item(value) }).collect()
+}
+
+/// The milliseconds of a timestamp as `to_jsonb` writes it. One without a zone counts as UTC.
+fn instant(value: &RawValue) -> Option<i64> {
+    let text =
+        value.get().strip_prefix('"')?.strip_suffix('"').filter(|text| text.as_bytes().get(10) == Some(&b'T'))?;
+    let unzoned = || TimeZone::UTC.to_timestamp(text.parse().ok()?).ok();
+    text.parse().ok().or_else(unzoned).map(jiff::Timestamp::as_millisecond)
+}
+
+/// .NET tells a date from a string by the escaped slashes.
+fn date(milliseconds: i64) -> Result<Box<RawValue>> {
+    RawValue::from_string(format!(r#""\/Date({milliseconds})\/""#))
+}
+
+fn event_id(event: &Event, native: &Native<'_>) -> String {
+    guid(&[&native.source, itoa::Buffer::new().format(event.number.0)])
+}
+
+/// The same for the same parts, so that a repeated event repeats its ids.
+fn guid(parts: &[&str]) -> String {
+    let digest = ring::digest::digest(&ring::digest::SHA256, parts.join("\0").as_bytes());
+    uuid::Uuid::new_v8(digest.as_ref().first_chunk().copied().unwrap_or_default()).to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use crate::format::Format;
+    use crate::format::tests::{event, written};
+
+    #[test]
+    fn a_row_is_an_execution_context_without_null_datetimes() {
+        let row = |note, at| json!({"id": 1, "note": note, "at": at, "never": null, "since": "1970-01-01T00:00:01.5"});
+        let update = event(json!({"event": "s.t.updated", "key": {"id": 1}, "changed": ["note", "at"],
+            "data": row(json!(null), json!(null)), "before": row(json!("x"), json!("1970-01-01T00:00:02+00:00"))}));
+        let context = written(Format::Dynamics, &update);
+        let attribute = |name, value| json!({"key": name, "value": value});
+        let (id, since) = (attribute("id", json!(1)), attribute("since", json!("/Date(1500)/")));
+        let parameters = &context["InputParameters"];
+        assert_eq!(context["MessageName"], "OnExternalUpdated");
+        assert_eq!(parameters[0]["value"]["Attributes"], json!([id, attribute("note", json!(null)), since]));
+        assert_eq!(parameters[1]["value"]["Attributes"][0], attribute("at", json!("/Date(2000)/")));
+        assert_eq!(parameters[2], attribute("ChangedFields", json!(["note", "at"])));
+        let created =
+            written(Format::Dynamics, &event(json!({"control_number": 8, "key": {"id": 1}, "data": {"id": 1}})));
+        assert_eq!(created["PrimaryEntityId"], context["PrimaryEntityId"]);
+        assert_ne!(created["OperationId"], context["OperationId"]);
+    }
+
+    #[test]
+    fn a_business_event_is_flat_and_cannot_overwrite_its_envelope() {
+        let raised =
+            event(json!({"event": "A.B.Low", "legal_entity": "usmf", "data": {"sku": null, "ControlNumber": 1}}));
+        let mut flat = written(Format::Dynamics, &raised);
+        assert_eq!(flat["EventId"].take().as_str().unwrap().len(), 36);
+        let expected = json!({"BusinessEventId": "A.B.Low", "BusinessEventLegalEntity": "usmf", "ControlNumber": 7,
+            "EventId": null, "EventTime": "/Date(1798848000123)/", "EventTimeIso8601": "2027-01-02T00:00:00.123456Z",
+            "MajorVersion": 2, "MinorVersion": 0, "sku": null, "data.ControlNumber": 1});
+        assert_eq!(flat, expected);
+    }
+}

@@ -1,0 +1,225 @@
+//! What an endpoint's consumers read. Each format is a pure function of the native event, and copies its values as text.
+
+mod dynamics;
+
+use std::borrow::Cow;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use serde_json::{Result, to_writer};
+
+use crate::model::Event;
+
+const NOT_IN_A_URI: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
+
+/// The fields of a native event.
+#[derive(Deserialize)]
+pub struct Native<'a> {
+    #[serde(borrow)]
+    event: &'a RawValue,
+    version: &'a str,
+    #[serde(borrow)]
+    source: Cow<'a, str>,
+    time: &'a str,
+    pub correlation_id: Option<String>,
+    #[serde(default)]
+    test: bool,
+    key: Option<&'a RawValue>,
+    old_key: Option<&'a RawValue>,
+    pub data: Option<&'a RawValue>,
+    before: Option<&'a RawValue>,
+    changed: Option<&'a RawValue>,
+    unavailable: Option<&'a RawValue>,
+}
+
+impl<'a> Native<'a> {
+    pub fn of(event: &'a Event) -> Result<Self> {
+        serde_json::from_slice(&event.body)
+    }
+
+    /// A row's key as JSON, or a business event's as it was given.
+    pub fn key(&self) -> Option<Cow<'a, str>> {
+        self.key.and_then(text)
+    }
+
+    pub fn old_key(&self) -> Option<Cow<'a, str>> {
+        self.old_key.and_then(text)
+    }
+}
+
+/// A string's characters, nothing for null, and the JSON of anything else.
+pub fn text(value: &RawValue) -> Option<Cow<'_, str>> {
+    match value.get() {
+        "null" => None,
+        json if json.starts_with('"') => serde_json::from_str(json).ok().map(Cow::Owned),
+        json => Some(json.into()),
+    }
+}
+
+/// The same event with `prefix` before its name. The prefix needs no escaping.
+pub fn prefixed(event: &Event, prefix: &str) -> Result<Event> {
+    let name = Native::of(event)?.event.get().as_ptr().addr() - event.body.as_ptr().addr() + 1;
+    Ok(Event {
+        name: format!("{prefix}{}", event.name).into(),
+        body: [&event.body[..name], prefix.as_bytes(), &event.body[name..]].concat().into(),
+        category: event.category.clone(),
+        legal_entity: event.legal_entity.clone(),
+        ..*event
+    })
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    #[default]
+    Rowcast,
+    CloudEvents,
+    Dynamics,
+}
+
+/// How an envelope holds its `data`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DataAs {
+    #[default]
+    Object,
+    String,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+struct CloudEvent<'a> {
+    specversion: &'a str,
+    id: &'a str,
+    source: String,
+    r#type: &'a str,
+    time: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    subject: Option<Cow<'a, str>>,
+    datacontenttype: &'a str,
+    category: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    legalentity: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    correlationid: Option<&'a str>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct GridEvent<'a> {
+    id: &'a str,
+    event_type: &'a str,
+    subject: String,
+    event_time: &'a str,
+    data_version: &'a str,
+}
+
+impl Format {
+    pub fn content_type(self, is_bundle: bool) -> &'static str {
+        match (self, is_bundle) {
+            (Self::CloudEvents, false) => "application/cloudevents+json",
+            (Self::CloudEvents, true) => "application/cloudevents-batch+json",
+            _ => "application/json",
+        }
+    }
+
+    pub fn write(self, event: &Event, out: &mut Vec<u8>) -> Result<()> {
+        match self {
+            Self::Rowcast => out.extend_from_slice(&event.body),
+            Self::CloudEvents => cloud_event(event, DataAs::Object, out)?,
+            Self::Dynamics => dynamics::write(event, &Native::of(event)?, out)?,
+        }
+        Ok(())
+    }
+
+    /// Event Grid takes CloudEvents as they are, and anything else inside its own schema.
+    pub fn write_for_event_grid(self, event: &Event, data_as: DataAs, out: &mut Vec<u8>) -> Result<()> {
+        if self == Self::CloudEvents {
+            return cloud_event(event, data_as, out);
+        }
+        let (native, mut data) = (Native::of(event)?, Vec::new());
+        self.write(event, &mut data)?;
+        let head = GridEvent {
+            id: &event.number.0.to_string(),
+            event_type: &event.name,
+            subject: format!("/{}/{}/{}", native.source, event.entity(), event.legal_entity.as_deref().unwrap_or("")),
+            event_time: native.time,
+            data_version: native.version,
+        };
+        envelope(&head, &data, data_as, out)
+    }
+}
+
+fn cloud_event(event: &Event, data_as: DataAs, out: &mut Vec<u8>) -> Result<()> {
+    let native = Native::of(event)?;
+    let head = CloudEvent {
+        specversion: "1.0",
+        id: &event.number.0.to_string(),
+        source: format!("/rowcast/{}", utf8_percent_encode(&native.source, NOT_IN_A_URI)),
+        r#type: &event.name,
+        time: native.time,
+        subject: native.key().filter(|key| !key.is_empty()),
+        datacontenttype: "application/json",
+        category: &event.category,
+        legalentity: event.legal_entity.as_deref(),
+        correlationid: native.correlation_id.as_deref(),
+    };
+    envelope(&head, &event.body, data_as, out)
+}
+
+/// `head`'s fields, then `data`.
+fn envelope(head: &impl Serialize, data: &[u8], data_as: DataAs, out: &mut Vec<u8>) -> Result<()> {
+    to_writer(&mut *out, head)?;
+    out.pop();
+    out.extend_from_slice(br#","data":"#);
+    match data_as {
+        DataAs::Object => out.extend_from_slice(data),
+        DataAs::String => to_writer(&mut *out, &String::from_utf8_lossy(data))?,
+    }
+    out.push(b'}');
+    Ok(())
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use proptest::prelude::*;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    /// An event with these fields, and the others that every event has.
+    pub fn event(fields: Value) -> Event {
+        let mut body = json!({"control_number": 7, "event": "s.t.created", "version": "v2", "category": "s",
+                              "source": "my shop", "time": "2027-01-02T00:00:00.123456Z"});
+        body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        Event::parse(body.to_string().as_bytes()).unwrap()
+    }
+
+    pub fn written(format: Format, event: &Event) -> Value {
+        let mut out = Vec::new();
+        format.write(event, &mut out).unwrap();
+        serde_json::from_slice(&out).unwrap()
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(128))]
+
+        #[test]
+        fn envelopes_and_prefixes_keep_the_event_whole(name: String, value: String) {
+            let original = event(json!({"event": format!("{name}.created"), "key": value, "data": {"event": value}}));
+            let mut expected: Value = serde_json::from_slice(&original.body).unwrap();
+            prop_assert_eq!(&written(Format::CloudEvents, &original)["data"], &expected);
+
+            let mut out = Vec::new();
+            Format::Rowcast.write_for_event_grid(&original, DataAs::String, &mut out).unwrap();
+            let grid: Value = serde_json::from_slice(&out).unwrap();
+            prop_assert_eq!(grid["data"].as_str().unwrap().as_bytes(), &*original.body);
+
+            let renamed = prefixed(&original, "acme.").unwrap();
+            expected["event"] = format!("acme.{name}.created").into();
+            prop_assert_eq!(written(Format::Rowcast, &renamed), expected);
+            prop_assert_eq!(Event::parse(&renamed.body).unwrap(), renamed);
+        }
+    }
+}
