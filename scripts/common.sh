@@ -18,6 +18,21 @@ need_packages() {
   as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# All but the first two are for librdkafka.
+need_compilers() {
+  need_packages gcc libc6-dev g++ make pkg-config libssl-dev zlib1g-dev
+}
+
+# Other projects' libraries, which read what rowcast sends.
+need_python_libraries() {
+  export ROWCAST_TEST_PYTHON=$PWD/target/python/bin
+  cmp -s tests/python/requirements.txt target/python/requirements.txt && return
+  need_packages python3-venv
+  python3 -m venv target/python
+  target/python/bin/pip install --quiet --disable-pip-version-check -r tests/python/requirements.txt
+  cp tests/python/requirements.txt target/python/
+}
+
 # Takes --postgres DIR, --rabbitmq DIR and --newest from the arguments, leaves the others in `rest`, and
 # exports where the servers' programs are. By default they are the distribution's.
 choose_servers() {
@@ -31,7 +46,7 @@ choose_servers() {
     esac
     shift
   done
-  need_packages gcc libc6-dev
+  need_compilers
   if [ -z "${ROWCAST_TEST_POSTGRES:-}" ]; then
     compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || need_packages postgresql
     ROWCAST_TEST_POSTGRES=$(printf '%s\n' /usr/lib/postgresql/*/bin/initdb | sort -V | tail -n 1 | xargs dirname)

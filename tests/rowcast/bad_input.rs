@@ -50,7 +50,16 @@ fn wrong_endpoints() {
     assert_refused(
         &db,
         &[
-            (&["endpoint", "add", "e", "http://host"], &["scheme", "amqp and amqps"]),
+            (&["endpoint", "add", "e", "mqtt://host"], &["scheme", "amqp, amqps, rabbitmq-stream", "kafka"]),
+            (&["endpoint", "add", "e", "https://host", "--queue", "q"], &["no endpoint option 'queue'", "parallel"]),
+            (&["endpoint", "add", "e", "kafka://host", "-o", "topik=t"], &["Did you mean topic?"]),
+            (&["endpoint", "add", "e", "kafka://host", "-o", r#"properties={"acks": 0}"#], &["but not 'acks'"]),
+            (&["endpoint", "add", "e", "https://host", "-o", r#"headers={"Authorization": "x"}"#], &["{secret.NAME}"]),
+            (&["endpoint", "add", "e", "amqp1://host"], &["address is missing"]),
+            (&["endpoint", "add", "e", "eventgrid://host"], &["access key"]),
+            (&["endpoint", "add", "e", "noop:", "--format", "avro"], &["rowcast, cloudevents or dynamics"]),
+            (&["endpoint", "add", "e", "rabbitmq-stream://host", "--bundle-size", "5"], &["cannot send bundles"]),
+            (&["listener", "add", "e", "amqp://host"], &["queue is missing"]),
             (&["endpoint", "add", "e", "host:5672"], &["malformed", "amqp://user@host"]),
             (&["endpoint", "add", "e", "amqp://host:70000"], &["malformed"]),
             (&["endpoint", "add", "e", "amqp://host/a/b"], &["malformed", "%2f"]),

@@ -9,7 +9,7 @@ use crate::support::*;
 
 /// Whether Python's jsonschema finds every body valid.
 pub fn validates(schema: &str, bodies: &[String]) -> Result<(), String> {
-    let (folder, mut validator) = (Folder::create(), Command::new("/usr/bin/python3"));
+    let (folder, mut validator) = (Folder::create(), python());
     validator.args(["-W", "ignore", "-m", "jsonschema"]);
     for (index, body) in bodies.iter().enumerate() {
         validator.args(["-i", &folder.write(&format!("{index}.json"), body)]);

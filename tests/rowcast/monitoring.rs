@@ -7,7 +7,7 @@ use std::process::Command;
 use crate::support::process::{free_port, run};
 use crate::support::*;
 
-fn get(port: u16, path: &str) -> String {
+pub fn get(port: u16, path: &str) -> String {
     let mut socket = TcpStream::connect(("127.0.0.1", port)).unwrap();
     write!(socket, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
     let mut response = String::new();

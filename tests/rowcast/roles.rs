@@ -215,6 +215,7 @@ fn every_administrative_call_is_an_audit_event_without_secrets() {
         rowcast.set_setting('retry_count', 1), rowcast.set_entity('t'), rowcast.set_source('s'), rowcast.define_version('t', 'v9', '{"id": "id"}'),
         rowcast.define_event('A.B.C', '{}'), rowcast.subscribe('A.B.C', 'handle'), rowcast.unsubscribe('A.B.C', 'handle'),
         rowcast.grant_privilege('other', 'raise'), rowcast.revoke_privilege('other', 'raise'), rowcast.assign_event('t', 'other'), rowcast.unassign_event('t', 'other'),
+        rowcast.add_listener('l', 'amqp://app:hunter2@localhost:1', '{"queue": "q"}'), rowcast.remove_listener('l'), rowcast.replay('e'),
         rowcast.resend(1), rowcast.discard(1), rowcast.discard_backlog('e'), rowcast.test_endpoint('mq'), rowcast.remove_activation('t', 'mq'), rowcast.remove_endpoint('e')"#);
     db.rowcast(&["recover", "--accept-gap"]);
     let _daemon = db.daemon();

@@ -34,6 +34,7 @@ pub struct Broker {
     folder: Folder,
     pub port: u16,
     pub tls_port: u16,
+    pub stream_port: u16,
     /// Signed the broker's certificate, which is for `localhost`.
     pub ca_file: String,
     pub node: String,
@@ -47,21 +48,22 @@ impl Broker {
 
     /// `settings` are lines for rabbitmq.conf.
     pub fn start(settings: &str) -> Self {
-        let (folder, port, tls_port) = (Folder::create(), free_port(), free_port());
+        let (folder, port, tls_port, stream_port) = (Folder::create(), free_port(), free_port(), free_port());
         let authority = Authority::create();
         let (certificate, key) = authority.issue("localhost");
         let ca_file = folder.write("ca.pem", authority.pem());
         let listeners = format!(
             "listeners.tcp.1 = 127.0.0.1:{port}\nlisteners.ssl.1 = 127.0.0.1:{tls_port}\nssl_options.cacertfile = {ca_file}\n\
              ssl_options.certfile = {}\nssl_options.keyfile = {}\nssl_options.verify = verify_none\n\
+             stream.listeners.tcp.1 = 127.0.0.1:{stream_port}\nstream.advertised_host = 127.0.0.1\n\
              distribution.listener.interface = 127.0.0.1\nlog.console = true\nlog.file = false\n",
             folder.write("broker.pem", certificate),
             folder.write("broker.key", key),
         );
         folder.write("rabbitmq.conf", format!("{listeners}{settings}\n"));
-        folder.write("plugins", "[].");
+        folder.write("plugins", "[rabbitmq_stream, rabbitmq_amqp1_0].");
         let node = format!("rabbit{port}@localhost");
-        let mut broker = Self { process: Self::spawn(&folder, &node), folder, port, tls_port, ca_file, node };
+        let mut broker = Self { process: Self::spawn(&folder, &node), folder, port, tls_port, stream_port, ca_file, node };
         broker.wait_until_up(1);
         broker
     }
@@ -118,7 +120,16 @@ impl Broker {
 
     #[track_caller]
     pub fn control(&self, arguments: &[&str]) -> String {
-        run(Self::program("rabbitmqctl", &self.folder, &self.node).arg("-q").args(arguments))
+        self.run_tool("rabbitmqctl", arguments)
+    }
+
+    #[track_caller]
+    pub fn run_tool(&self, name: &str, arguments: &[&str]) -> String {
+        run(Self::program(name, &self.folder, &self.node).arg("-q").args(arguments))
+    }
+
+    pub fn is_version_3(&self) -> bool {
+        self.process.log().contains("Starting RabbitMQ 3.")
     }
 
     pub fn url(&self) -> String {

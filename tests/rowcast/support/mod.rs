@@ -9,8 +9,13 @@ pub mod process;
 pub mod proxy;
 pub mod queue;
 pub mod server;
+pub mod web;
 
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::{Duration, Instant};
+
+use serde_json::Value;
 
 pub use broker::Broker;
 pub use daemon::Daemon;
@@ -18,6 +23,7 @@ pub use database::Database;
 pub use proxy::Proxy;
 pub use queue::Queue;
 pub use server::Postgres;
+pub use web::WebServer;
 
 /// Whether to use the sizes and durations that take minutes: `scripts/test --full`.
 pub fn full() -> bool {
@@ -49,6 +55,29 @@ pub fn assert_contains(text: &str, parts: &[&str]) {
     for part in parts {
         assert!(text.contains(part), "expected {part:?} in: {text}");
     }
+}
+
+/// Has the libraries of `tests/python/requirements.txt`.
+pub fn python() -> Command {
+    let environment = process::locate("ROWCAST_TEST_PYTHON", "python", [in_repository("target/python/bin")]);
+    Command::new(environment.join("python"))
+}
+
+/// What `tests/python/readers.py` makes of `input` with another project's library.
+#[track_caller]
+pub fn read_with(reader: &str, input: &Value) -> Vec<Value> {
+    let folder = process::Folder::create();
+    let output = process::run(python().arg(in_repository("tests/python/readers.py")).arg(reader).arg(folder.write("input", input.to_string())));
+    serde_json::from_str(&output).unwrap()
+}
+
+pub fn in_repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// The objects among these lines.
+pub fn json_lines(text: &str) -> Vec<Value> {
+    text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
 }
 
 /// A database with rowcast installed, an endpoint `mq` and its queue, and `t (id, v)` activated.

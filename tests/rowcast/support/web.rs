@@ -1,0 +1,102 @@
+//! An HTTPS server that keeps what it accepts.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use axum::body::Body;
+use axum::http::{Request, Response};
+use hyper::body::Incoming;
+use hyper_util::rt::TokioIo;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use serde_json::Value;
+use tokio::net::TcpListener;
+
+use super::pki::Authority;
+use super::process::{Folder, free_port};
+use super::queue::RUNTIME;
+
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct Post {
+    pub target: String,
+    pub headers: HashMap<String, String>,
+    pub body: String,
+    #[serde(skip)]
+    pub at: Instant,
+}
+
+#[derive(Default)]
+pub struct Answer {
+    pub status: u16,
+    pub header: Option<(&'static str, String)>,
+    pub after: Duration,
+}
+
+impl From<u16> for Answer {
+    fn from(status: u16) -> Self {
+        Self { status, ..Self::default() }
+    }
+}
+
+pub struct WebServer {
+    pub port: u16,
+    pub ca_file: String,
+    pub accepted: Arc<Mutex<Vec<Post>>>,
+    _folder: Folder,
+}
+
+impl WebServer {
+    /// Like a careless server, it quotes the request's target and headers in any answer but a success.
+    pub fn start(answer: impl Fn(&Post) -> Answer + Send + Sync + 'static) -> Self {
+        let (folder, authority, answer) = (Folder::create(), Authority::create(), Arc::new(answer));
+        let (certificate, key) = authority.issue("localhost");
+        let chain = vec![CertificateDer::from_pem_slice(certificate.as_bytes()).unwrap()];
+        let tls = rustls::ServerConfig::builder().with_no_client_auth();
+        let tls = tls.with_single_cert(chain, PrivateKeyDer::from_pem_slice(key.as_bytes()).unwrap()).unwrap();
+        let (port, tls) = (free_port(), tokio_rustls::TlsAcceptor::from(Arc::new(tls)));
+        let listener = RUNTIME.block_on(TcpListener::bind(("127.0.0.1", port))).unwrap();
+        let accepted = Arc::<Mutex<Vec<Post>>>::default();
+        let kept = accepted.clone();
+        let service = hyper::service::service_fn(move |request: Request<Incoming>| {
+            let (answer, kept) = (answer.clone(), kept.clone());
+            async move {
+                let (head, body) = request.into_parts();
+                let body = axum::body::to_bytes(Body::new(body), usize::MAX).await?;
+                let headers = head.headers.iter().map(|(name, value)| (name.to_string(), value.to_str().unwrap().into()));
+                let (target, body) = (head.uri.to_string(), String::from_utf8(body.into()).unwrap());
+                let post = Post { target, headers: headers.collect(), body, at: Instant::now() };
+                let Answer { status, header, after } = answer(&post);
+                if !after.is_zero() {
+                    tokio::time::sleep(after).await;
+                }
+                let mut quote = String::new();
+                match status {
+                    200..300 => kept.lock().unwrap().push(post),
+                    _ => quote = format!("{} {:?}", post.target, post.headers),
+                }
+                let response = Response::builder().status(status);
+                let response = header.into_iter().fold(response, |it, (name, value)| it.header(name, value));
+                Ok::<_, axum::Error>(response.body(Body::from(quote)).unwrap())
+            }
+        });
+        RUNTIME.spawn(async move {
+            while let Ok((socket, _)) = listener.accept().await {
+                let (tls, service) = (tls.clone(), service.clone());
+                tokio::spawn(async move {
+                    let stream = TokioIo::new(tls.accept(socket).await.ok()?);
+                    hyper::server::conn::http1::Builder::new().serve_connection(stream, service).await.ok()
+                });
+            }
+        });
+        Self { port, ca_file: folder.write("ca.pem", authority.pem()), accepted, _folder: folder }
+    }
+
+    pub fn posts(&self) -> Vec<Post> {
+        self.accepted.lock().unwrap().clone()
+    }
+
+    pub fn bodies(&self) -> Vec<Value> {
+        self.posts().iter().map(|post| serde_json::from_str(&post.body).unwrap()).collect()
+    }
+}
