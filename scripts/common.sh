@@ -33,6 +33,11 @@ need_python_libraries() {
   cp tests/python/requirements.txt target/python/
 }
 
+need_node_libraries() {
+  command -v npm >/dev/null || need_packages nodejs npm
+  [ examples/consumers/node_modules -nt examples/consumers/package-lock.json ] || npm ci --silent --prefix examples/consumers
+}
+
 # Takes --postgres DIR, --rabbitmq DIR and --newest from the arguments, leaves the others in `rest`, and
 # exports where the servers' programs are. By default they are the distribution's.
 choose_servers() {

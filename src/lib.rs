@@ -5,8 +5,11 @@
 
 pub mod cli;
 
+pub mod console;
 pub mod daemon;
 pub mod doctor;
+
+pub mod backfill;
 
 pub mod capture;
 pub mod delivery;

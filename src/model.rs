@@ -29,6 +29,7 @@ identifiers! {
     EntityId,
     LimitId,
     ErrorId,
+    BackfillId,
     /// Rises in commit order, with gaps, and is the same each time a change is decoded.
     ControlNumber
 }
@@ -175,6 +176,30 @@ pub struct Captured {
     pub boundary: Option<Boundary>,
     /// Transactions that changed a limit, a pause or the like, which these events must obey.
     pub order_changes: Vec<u64>,
+    pub chunks: Vec<Emitted>,
+}
+
+/// How far a backfill has got.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Progress {
+    pub id: BackfillId,
+    /// The last key that was read: each column's text, in hex. Empty at the start.
+    pub after: Vec<String>,
+    pub rows_read: u64,
+    pub events: u64,
+    pub first_number: Option<ControlNumber>,
+    /// The number of its last event that entered the lane.
+    pub through: ControlNumber,
+    pub done: bool,
+}
+
+/// What became of a chunk of a backfill's rows.
+#[derive(Clone, Debug)]
+pub struct Emitted {
+    pub run: u64,
+    pub progress: Progress,
+    /// Not all of it was emitted, and the run is over.
+    pub is_cut: bool,
 }
 
 #[derive(Clone, Debug, Deserialize)]

@@ -23,6 +23,6 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         if let Some((table, _)) = capture.unknown_types(&message) {
             capture.learn(table, &Description::default());
         }
-        let _ = capture.apply(message, &mut Captured::default());
+        let _ = capture.apply(message, &Default::default(), &mut Captured::default());
     }
 });

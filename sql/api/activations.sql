@@ -152,7 +152,7 @@ begin
     where a.entity_id = target and a.endpoint_id = destination and a.event = any (wanted)
       and (legal_entity is null or a.legal_entity = legal_entity);
     delete from rowcast._errors e
-    where e.entity_id = target and e.endpoint = endpoint and split_part(e.event, '.', -1) = any (wanted)
+    where e.entity_id = target and e.endpoint = endpoint and (events is null or split_part(e.event, '.', -1) = any (wanted))
       and (legal_entity is null or e.legal_entity = legal_entity)
       and not exists (select from rowcast._activations a
                       where a.entity_id = target and a.endpoint_id = destination and a.event = split_part(e.event, '.', -1)

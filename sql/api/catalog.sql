@@ -99,7 +99,7 @@ create or replace function rowcast._catalog_description(name text) returns text 
 declare
     found_description text;
 begin
-    select description into found_description from rowcast.catalog where entity = substring(name from '^(.+)\.') and event = name;
+    select description into found_description from rowcast.catalog where entity = substring(name from '^(.+)\.') and event in (name, regexp_replace(name, '\.read$', '.created'));
     if not found then
         perform rowcast._refuse(format('there is no event %L that you may see', name), 'rowcast.catalog lists them.', 'undefined_object');
     end if;

@@ -69,6 +69,7 @@ begin
         'storage_left', (select budget - used from rowcast._storage),
         'threads', rowcast._setting('threads'),
         'endpoints', rowcast._endpoint_configs(),
+        'backfills', rowcast._running_backfills(),
         'limits', array(select jsonb_build_object(
                             'id', l.id, 'entity_id', l.entity_id, 'endpoint_id', l.endpoint_id, 'events', l.events,
                             'per', (extract(epoch from l.per) * 1000000)::bigint, 'delays', l.mode = 'delay', 'description', u.description)
@@ -136,6 +137,17 @@ begin
     end if;
     if cardinality(failures) > 0 or state -> 'retried' <> '[]' then
         perform rowcast._save_errors(state, failures);
+    end if;
+
+    if state -> 'backfills' <> '[]' then
+        perform rowcast._save_backfills(state -> 'backfills');
+    end if;
+    if state -> 'traffic' <> 'null' then
+        insert into rowcast._traffic as t
+        select date_trunc('minute', now()), events, latency_sum / 1e6, latency_most / 1e6
+        from jsonb_to_record(state -> 'traffic') n (events bigint, latency_sum float8, latency_most float8)
+        on conflict (minute) do update set events = t.events + excluded.events, latency_sum = t.latency_sum + excluded.latency_sum,
+                                           latency_most = greatest(t.latency_most, excluded.latency_most);
     end if;
 
     if state -> 'lanes' <> '[]' then

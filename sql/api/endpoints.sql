@@ -160,6 +160,7 @@ begin
     perform rowcast._drop_subscription(id) from rowcast._subscriptions where endpoint_id = target;
     delete from rowcast._activations where endpoint_id = target;
     delete from rowcast._limits where endpoint_id = target;
+    update rowcast._backfills set wish = 'cancelled' where endpoint_id = target;
     delete from rowcast._settings where endpoint_id = target;
     delete from rowcast._passwords where endpoint_id = target;
     update rowcast._endpoints set removed = true, successor = heir where id = target;

@@ -10,6 +10,25 @@ from rowcast._error_states r
 left join rowcast._entities e on e.id = r.entity_id
 where (select rowcast._holds('manage_endpoints')) or rowcast._acts_as(r.owner);
 
+-- The ids of the newest entries below `below` that match, and where to go on if there may be more.
+-- It looks at a bounded number of entries, so that it answers at once however large the log is.
+create or replace function rowcast._error_page(endpoint text, search text, below bigint, most integer, out ids bigint[], out older bigint)
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+#variable_conflict use_variable
+declare
+    newest constant bigint := (select max(id) from rowcast._errors where id < coalesce(below, 9e18::bigint));
+    oldest constant bigint := newest - 50000;
+    own constant text[] := case when not rowcast._holds('manage_endpoints')
+                                then array(select name from rowcast._endpoints where not removed and rowcast._acts_as(owner)) end;
+begin
+    ids := array(select r.id from rowcast._errors r
+                 where r.id between oldest and newest and (r.endpoint = endpoint) is not false and (r.endpoint = any (own)) is not false
+                   and (strpos(lower(concat(r.event, ' ', r.cause) collate "C"), lower(search collate "C")) > 0) is not false
+                 order by r.id desc limit most);
+    older := coalesce(ids[most], oldest);
+    older := case when older > (select min(id) from rowcast._errors) then older end;
+end $$;
+
 create or replace function rowcast._own_errors(ids bigint[]) returns bigint[] language plpgsql stable as $$
 begin
     return case when rowcast._holds('manage_endpoints') then ids
@@ -29,7 +48,7 @@ begin
         'Resend it to an endpoint for all legal entities, or discard it.', 'insufficient_privilege')
     from rowcast._errors r
     where r.id = any (ids) and case
-        when r.legal_entity is null then entity.legal_entity_column is not null and r.event not like '%.truncated'
+        when r.legal_entity is null then entity.legal_entity_column is not null and r.event !~ '\.(truncated|backfilled)$'
         when r.legal_entity <> all (tenants) then true
         -- A row that moved shows its former legal entity's values. A pinned version may hide whose they are.
         when r.event like '%.updated' and not entity.business

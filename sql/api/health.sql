@@ -80,8 +80,11 @@ select case when used >= budget then 'problem' else 'warning' end, case when use
        'Deliver or discard events, or raise the setting storage_budget.'
 from rowcast._storage where used >= budget / 2
 union all
+select 'problem', 'backfill_failing', format('backfill %s is failing: %s', id, reason), format('Mend that, or run: rowcast backfill cancel %s', id)
+from rowcast._backfill_states where state = 'failing'
+union all
 select 'warning', 'errors', 'the error log holds events', 'Run: rowcast errors list'
-where exists (select from rowcast._errors)
+from rowcast._storage where errors > 0
 union all
 select 'warning', 'limit_crossed', format('%s events crossed the threshold of %s; all were sent', used, description),
        format('To hold the excess back: rowcast limit set %s %L%s%s', events, per, ' --entity ' || quote_literal(entity), ' --endpoint ' || endpoint)
@@ -93,7 +96,7 @@ select i.source, f.problems = '{}' as healthy, f.problems, f.warnings,
        c.slot, c.lsn as checkpoint_lsn, c.saved_at as checkpoint_at, c.control_number,
        (select pg_current_wal_lsn() - restart_lsn from rowcast._slot where not pg_is_in_recovery())::bigint as retained_wal_bytes,
        (select coalesce(sum(events), 0) from rowcast._batches) as waiting,
-       (select count(*) from rowcast._errors) as errors,
+       s.errors,
        s.used as storage_bytes, s.budget as storage_budget_bytes
 from rowcast._installation i
 left join rowcast._checkpoint c on true

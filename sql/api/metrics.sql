@@ -27,3 +27,7 @@ $$;
 
 create or replace function rowcast._problem_codes() returns json language sql security definer set search_path = pg_catalog, pg_temp
 return to_json(array(select distinct code from rowcast._findings where severity = 'problem'));
+
+create or replace view rowcast.traffic as
+select minute, events, latency_sum / events * interval '1 second' as mean_latency, latency_most * interval '1 second' as worst_latency
+from rowcast._traffic;

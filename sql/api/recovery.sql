@@ -26,7 +26,7 @@ begin
             'If it is the one that consumers follow, give --same-system. If the original lives on, as with staging, give --clone.',
             'object_not_in_prerequisite_state');
     elsif answer is null and exists (select from rowcast.gaps) then
-        perform rowcast._refuse('changes may be missing', 'To go on without them, give --accept-gap.', 'object_not_in_prerequisite_state');
+        perform rowcast._refuse('changes may be missing', 'To go on without them, give --accept-gap; and --backfill to send the present rows.', 'object_not_in_prerequisite_state');
     elsif (break is not null or above is not null or answer = 'clone') and exists (select from rowcast._slot where active_pid is not null) then
         perform rowcast._refuse(format('process %s is reading the slot', (select active_pid from rowcast._slot)),
             'Stop it first. A halted daemon may keep running.', 'object_in_use');

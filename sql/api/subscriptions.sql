@@ -36,21 +36,23 @@ begin
     return matches[1];
 end $$;
 
-create or replace function rowcast._wrap_handler(subscription rowcast._subscriptions, subscriber regrole) returns void language plpgsql as $$
-declare
-    wrapper constant text := format('rowcast_handlers.rowcast_handler_%s(jsonb)', subscription.id);
+-- Makes a function that runs `body` with a role's rights. Its name must start with rowcast_handler_, which _caller looks for.
+create or replace function rowcast._wrap(signature text, settings text, body text, role regrole) returns void language plpgsql as $$
 begin
-    if not pg_has_role(subscriber, 'usage') then
-        perform rowcast._refuse(format('role %I must inherit from %s to run functions with its rights', current_user, subscriber),
-            format('Run: GRANT %s TO %I;', subscriber, current_user), 'insufficient_privilege');
+    if not pg_has_role(role, 'usage') then
+        perform rowcast._refuse(format('role %I must inherit from %s to run functions with its rights', current_user, role),
+            format('Run: GRANT %s TO %I;', role, current_user), 'insufficient_privilege');
     end if;
-    execute format('create or replace function %s returns text language plpgsql security definer set search_path = "$user", public, pg_temp as %L',
-                   wrapper, format('begin return %s($1); end', subscription.handler));
-    if subscriber <> rowcast._installer() then
-        execute format('grant create on schema rowcast_handlers to %s; alter function %s owner to %1$s; '
-                       'revoke create on schema rowcast_handlers from %1$s', subscriber, wrapper);
+    execute format('create or replace function rowcast_handlers.%s returns text language plpgsql security definer %s as %L', signature, settings, body);
+    if role <> rowcast._installer() then
+        execute format('grant create on schema rowcast_handlers to %s; alter function rowcast_handlers.%s owner to %1$s; '
+                       'revoke create on schema rowcast_handlers from %1$s', role, signature);
     end if;
 end $$;
+
+create or replace function rowcast._wrap_handler(subscription rowcast._subscriptions, subscriber regrole) returns void language sql
+return rowcast._wrap(format('rowcast_handler_%s(jsonb)', (subscription).id), 'set search_path = "$user", public, pg_temp',
+                     format('begin return %s($1); end', (subscription).handler), subscriber);
 
 create or replace function rowcast._drop_subscription(target bigint) returns void language plpgsql as $$
 declare

@@ -196,6 +196,19 @@ create table rowcast._limits (
 );
 insert into rowcast._limits (events, per, mode) values (5000, '5 minutes', 'warn'), (50000, '1 hour', 'warn');
 
+create table rowcast._backfills (
+    id            bigint generated always as identity primary key,
+    entity_id     bigint not null references rowcast._entities,
+    endpoint_id   bigint not null references rowcast._endpoints,
+    legal_entity  text,
+    matching      jsonb,
+    conditions    jsonb not null,
+    key_signature text not null,
+    rows_expected bigint not null,
+    wish          text not null default 'run' check (wish in ('run', 'paused', 'cancelled')),
+    requested_at  timestamptz not null default now()
+);
+
 create table rowcast._gaps (
     id        bigint generated always as identity primary key,
     code      text not null,
@@ -249,6 +262,29 @@ create table rowcast._lanes (
     held_by           bigint,
     primary key (endpoint_id, entity_id)
 );
+
+create table rowcast._backfill_progress (
+    id              bigint primary key,
+    -- The last key that is settled: each column's text, in hex.
+    after           text[],
+    rows_read       bigint not null default 0,
+    events          bigint not null default 0,
+    first_number    bigint,
+    through         bigint,
+    rows_per_second double precision,
+    reason          text,
+    is_failing      boolean not null default false,
+    saved_at        timestamptz not null default now(),
+    finished_at     timestamptz
+);
+
+-- Confirmed events and the sum of their latencies, by the minute, for a day.
+create table rowcast._traffic (
+    minute       timestamptz primary key,
+    events       bigint not null,
+    latency_sum  double precision not null,
+    latency_most double precision not null
+) with (fillfactor = 50);
 
 create table rowcast._outlets (
     endpoint_id       bigint primary key,
@@ -336,10 +372,11 @@ create table rowcast._received (
 ) with (autovacuum_vacuum_scale_factor = 0.02);
 create index on rowcast._received (listener_id, received_at);
 
--- Sums to the bytes in the backlog and the error log. Writers only append, so they never wait for each other.
+-- Sums to the bytes in the backlog and the error log, and the latter's entries. Writers only append, so they never wait for each other.
 create table rowcast._usage (
-    id    bigint generated always as identity primary key,
-    bytes bigint not null
+    id     bigint generated always as identity primary key,
+    bytes  bigint not null,
+    errors bigint not null default 0
 );
 
 do $$

@@ -86,10 +86,18 @@ impl Change<'_> {
 }
 
 impl Table {
-    pub fn reshape(&mut self, relation: Relation) {
-        if relation != self.relation {
+    /// Returns whether the shape is another.
+    pub fn reshape(&mut self, relation: Relation) -> bool {
+        let is_another = relation != self.relation;
+        if is_another {
             (self.relation, self.layout) = (relation, None);
         }
+        is_another
+    }
+
+    pub fn has_columns_of(&self, other: &Self) -> bool {
+        let [own, others] = [self, other].map(|table| table.relation.columns.iter());
+        own.map(|column| (&column.name, column.type_oid)).eq(others.map(|column| (&column.name, column.type_oid)))
     }
 
     pub fn forget_description(&mut self) {

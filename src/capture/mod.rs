@@ -2,8 +2,10 @@
 //!
 //! Invariant: the output depends only on the starting boundary, the routings as of that boundary, and the
 //! messages. Every change takes a number whether or not it is routed, and routing changes arrive as messages,
-//! so a replay gives each change the same number and the same endpoints.
+//! so a replay gives each change the same number and the same endpoints. The one exception is a backfill's chunk,
+//! for which a replay reserves the same numbers and emits nothing.
 
+mod backfill;
 mod filter;
 mod layout;
 mod reader;
@@ -15,15 +17,17 @@ mod view;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+pub use backfill::{Chunk, Offer, Run};
 pub use reader::Reader;
 
+use self::backfill::Mark;
 use self::layout::Table;
 use self::render::{Heading, Renderer};
 use self::route::Entity;
 use crate::model::{Boundary, Captured, Defect, EntityId, LaneId, Lsn, Oid, Routed};
 use crate::postgres::{Error, Result};
 use crate::store::{Description, PrivateTables, Raised, Route, Routing};
-use crate::wal::charset::lossy;
+use crate::wal::charset::{Charset, lossy};
 use crate::wal::pgoutput::{Message, Row, Transaction, Value};
 
 /// While nothing is decoded the checkpoint follows the server only in steps of this size,
@@ -45,6 +49,7 @@ pub struct Capture {
     transaction: Option<Transaction>,
     suppressed: bool,
     renderer: Renderer,
+    backfills: HashMap<u64, Run>,
 }
 
 impl Capture {
@@ -60,6 +65,7 @@ impl Capture {
             transaction: None,
             suppressed: false,
             renderer: Renderer::default(),
+            backfills: HashMap::new(),
         };
         routings.into_iter().for_each(|routing| capture.switch(routing));
         capture
@@ -87,7 +93,16 @@ impl Capture {
         }
     }
 
-    pub fn apply(&mut self, message: Message<'_>, out: &mut Captured) -> Result<()> {
+    /// Only between transactions.
+    pub fn take(&mut self, offer: Offer) {
+        match offer {
+            Offer::Start(id, run) => drop(self.backfills.insert(id, *run)),
+            Offer::Chunk(id, chunk) => drop(self.backfills.entry(id).and_modify(|run| run.expect(*chunk))),
+            Offer::End(id) => drop(self.backfills.remove(&id)),
+        }
+    }
+
+    pub fn apply(&mut self, message: Message<'_>, charset: &Charset, out: &mut Captured) -> Result<()> {
         match message {
             Message::Begin(transaction) => {
                 (self.transaction, self.suppressed) = (Some(transaction), false);
@@ -98,14 +113,17 @@ impl Capture {
                 self.pass(end_lsn, out);
             }
             Message::Relation(relation) => {
-                self.just_described = Some(relation.oid);
-                self.tables.entry(relation.oid).or_default().reshape(relation);
+                let oid = *self.just_described.insert(relation.oid);
+                if self.tables.entry(oid).or_default().reshape(relation) {
+                    self.backfills.values_mut().filter(|run| run.table == oid).for_each(Run::forget_values);
+                }
             }
-            Message::Row(row) => self.row(&row, out)?,
+            Message::Row(row) => self.row(&row, charset, out)?,
             Message::Truncate(tables) => {
                 self.just_described = None;
                 for table in tables {
                     self.take_number()?;
+                    self.backfills.values_mut().filter(|run| run.table == table).for_each(Run::end);
                     if let Some(entity) = self.entities.get(&table).filter(|_| !self.suppressed) {
                         entity.truncate(self.position.control_number, &mut self.renderer, out);
                     }
@@ -127,14 +145,15 @@ impl Capture {
         out.boundary = Some(self.position);
     }
 
-    fn take_number(&mut self) -> Result<()> {
+    /// Returns the transaction's id.
+    fn take_number(&mut self) -> Result<u32> {
         let transaction = self.transaction.ok_or_else(|| protocol("a change came outside a transaction"))?;
         self.position.control_number = self.position.control_number.next(transaction.committed_at);
-        Ok(())
+        Ok(transaction.id)
     }
 
-    fn row(&mut self, row: &Row<'_>, out: &mut Captured) -> Result<()> {
-        self.take_number()?;
+    fn row(&mut self, row: &Row<'_>, charset: &Charset, out: &mut Captured) -> Result<()> {
+        let transaction = self.take_number()?;
         if let Some(partition) = self.just_described.take().filter(|&oid| oid != row.table)
             && let [Some(root), Some(partition)] = self.tables.get_disjoint_mut([&row.table, &partition])
         {
@@ -147,15 +166,29 @@ impl Capture {
                     self.switch(serde_json::from_str(&lossy(routing))?);
                 }
             }
+            Some([Value::Text(b"chunk"), Value::Text(numbers), _]) if row.table == self.private_tables.signals => {
+                let Self { entities, tables, renderer, backfills, position, .. } = self;
+                let mut mark =
+                    Mark { transaction, number: position.control_number, entities, tables, charset, renderer };
+                backfills.iter_mut().try_for_each(|(id, run)| run.emit(*id, &mut mark, out))?;
+                position.control_number.0 =
+                    mark.number.0.saturating_add(serde_json::from_slice::<u32>(numbers)?.into());
+            }
             Some([Value::Text(kind), detail, data]) if row.table == self.private_tables.signals => {
                 let text =
                     |value: &Value<'_>| if let Value::Text(bytes) = value { lossy(bytes) } else { String::new() };
                 self.signal(kind, &text(detail), &text(data), out)?;
             }
             _ => {
-                if let Some(entity) = self.entities.get(&row.table).filter(|_| !self.suppressed) {
-                    let change = self.tables.get(&row.table).and_then(|table| table.change(row));
-                    let change = change.ok_or_else(|| protocol("a row does not match its table's description"))?;
+                let backfills = self.backfills.values_mut().filter(|run| run.table == row.table);
+                let Some(entity) = self.entities.get(&row.table) else {
+                    backfills.for_each(Run::end);
+                    return Ok(());
+                };
+                let change = self.tables.get(&row.table).and_then(|table| table.change(row));
+                let change = change.ok_or_else(|| protocol("a row does not match its table's description"))?;
+                backfills.for_each(|run| run.note(transaction, &change));
+                if !self.suppressed {
                     entity.route(self.position.control_number, &change, &mut self.renderer, out);
                 }
             }
@@ -197,7 +230,11 @@ impl Capture {
             self.entities.retain(|_, entity| entity.routing.entity_id != routing.entity_id);
         }
         match routing.table {
-            _ if routing.routes.is_empty() => _ = self.subjects.remove(&routing.entity_id),
+            // The table may leave the publication, so that its changes go unseen.
+            table if routing.routes.is_empty() => {
+                self.backfills.values_mut().filter(|run| Some(run.table) == table).for_each(Run::end);
+                self.subjects.remove(&routing.entity_id);
+            }
             None => _ = self.subjects.insert(routing.entity_id, Entity::new(routing)),
             Some(oid) => {
                 self.tables.entry(oid).and_modify(Table::forget_description);

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use super::Capture;
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use super::{Capture, Offer};
 use crate::model::Captured;
 use crate::postgres::{Error, Result};
 use crate::store::Store;
@@ -19,6 +21,7 @@ pub struct Reader {
     pub stream: Stream,
     pub capture: Capture,
     pub store: Arc<Store>,
+    pub offers: Option<UnboundedReceiver<Offer>>,
 }
 
 impl Reader {
@@ -43,7 +46,10 @@ impl Reader {
                         let description = self.store.describe(table, &types).await?;
                         self.capture.learn(table, &description);
                     }
-                    self.capture.apply(message, &mut captured)?;
+                    if let (pgoutput::Message::Begin(_), Some(offers)) = (&message, &mut self.offers) {
+                        std::iter::from_fn(|| offers.try_recv().ok()).for_each(|offer| self.capture.take(offer));
+                    }
+                    self.capture.apply(message, &self.stream.charset, &mut captured)?;
                 }
                 Some(Item::Keepalive(lsn)) => self.capture.keepalive(lsn, &mut captured),
                 Some(Item::Warning(warning)) if warning.code == NO_PUBLICATION_WARNING => {

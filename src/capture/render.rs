@@ -19,13 +19,14 @@ pub enum DataEvent {
     Updated,
     Deleted,
     Truncated,
+    Read,
 }
 
 impl DataEvent {
-    pub const ALL: [Self; 4] = [Self::Created, Self::Updated, Self::Deleted, Self::Truncated];
+    pub const ALL: [Self; 5] = [Self::Created, Self::Updated, Self::Deleted, Self::Truncated, Self::Read];
 
     pub fn word(self) -> &'static str {
-        ["created", "updated", "deleted", "truncated"][self as usize]
+        ["created", "updated", "deleted", "truncated", "read"][self as usize]
     }
 }
 

@@ -10,8 +10,8 @@ use super::filter;
 use super::layout::Change;
 use super::render::{DataEvent, Heading, Renderer};
 use super::view::View;
-use crate::model::{Captured, ControlNumber, Defect, EndpointId, Event, LaneId, Routed};
-use crate::store::{Raised, Route, Routing};
+use crate::model::{Captured, ControlNumber, Defect, EndpointId, Event, LaneId, Progress, Routed};
+use crate::store::{Backfill, Condition, Raised, Route, Routing};
 use crate::wal::pgoutput::{Operation, Value};
 
 const UNKNOWN_LEGAL_ENTITY: &str = "its legal entity is unknown: the column was renamed or dropped, \
@@ -19,7 +19,7 @@ const UNKNOWN_LEGAL_ENTITY: &str = "its legal entity is unknown: the column was 
 
 pub struct Entity {
     pub routing: Routing,
-    headings: [Heading; 4],
+    headings: [Heading; 5],
 }
 
 impl Entity {
@@ -78,10 +78,57 @@ impl Entity {
                 None => Arc::new(renderer.row(number, &self.headings[kind as usize], kind, owner, change, view)),
             };
             last = Some((kind, route.version, event.clone()));
-            let doubt = doubt.or_else(|| (owner == Value::Unsent).then(|| UNKNOWN_LEGAL_ENTITY.into()));
-            let defect = view.defect.clone().or_else(|| doubt.map(|cause| Arc::new(Defect::because(cause))));
-            out.events.push(Routed { lane: self.lane(route.endpoint_id), event, defect });
+            out.events.push(Routed { lane: self.lane(route.endpoint_id), event, defect: defect(view, doubt, owner) });
         }
+    }
+
+    fn row_routes(&self, lane: LaneId) -> impl Iterator<Item = &Route> + Clone {
+        let routes = self.routing.routes.iter();
+        routes.filter(move |route| self.lane(route.endpoint_id) == lane && *route.event != *DataEvent::Truncated.word())
+    }
+
+    pub fn sends_rows_to(&self, lane: LaneId) -> bool {
+        self.row_routes(lane).next().is_some()
+    }
+
+    /// An existing row goes where it would if it were new; or, if new rows go nowhere, where its changes would.
+    pub fn read(
+        &self,
+        number: ControlNumber,
+        job: &Backfill,
+        row: &Change<'_>,
+        renderer: &mut Renderer,
+        out: &mut Captured,
+    ) {
+        let (kind, owner) = (DataEvent::Read, legal_entity(row, row.row(DataEvent::Read)));
+        let wanted = matches(&job.conditions, row, kind);
+        if wanted == Ok(false) || !is_of(job.legal_entity.as_deref(), owner) {
+            return;
+        }
+        let routes = self.row_routes(job.lane).filter(|route| covers(route, owner));
+        let is_for_new = |route: &Route| *route.event == *DataEvent::Created.word();
+        let sends_new = routes.clone().any(is_for_new);
+        let Some((route, doubt)) = choose(routes.filter(|route| !sends_new || is_for_new(route)), row, kind) else {
+            return;
+        };
+        let view = row.layout.view(route.version);
+        let event = Arc::new(renderer.row(number, &self.headings[kind as usize], kind, owner, row, view));
+        out.events.push(Routed { lane: job.lane, event, defect: defect(view, doubt.or(wanted.err()), owner) });
+    }
+
+    pub fn backfilled(
+        &self,
+        number: ControlNumber,
+        job: &Backfill,
+        progress: &Progress,
+        renderer: &mut Renderer,
+        out: &mut Captured,
+    ) {
+        let data = serde_json::json!({"backfill": progress.id, "rows": progress.events, "since_control_number": progress.first_number});
+        let version = self.row_routes(job.lane).find_map(|route| route.version).unwrap_or(self.routing.version);
+        let raised = Raised { version, legal_entity: job.legal_entity.clone(), ..Raised::default() };
+        let event = renderer.raised(number, &heading(&self.routing, "backfilled"), &raised, &data.to_string());
+        out.events.push(Routed { lane: job.lane, event: Arc::new(event), defect: None });
     }
 
     pub fn raise(
@@ -127,37 +174,47 @@ fn heading(routing: &Routing, word: &str) -> Heading {
     Heading::new(&routing.name, word, routing.category.clone(), &routing.source)
 }
 
-/// The first route whose filters select the change; else the first that cannot tell, and why.
+/// `lacking` is a column that a filter needs.
+fn defect(view: &View, lacking: Option<&str>, owner: Value<'_>) -> Option<Arc<Defect>> {
+    let doubt = lacking.map(|column| format!("its filter needs the column {column}, which is gone or was not sent"));
+    let doubt = doubt.or_else(|| (owner == Value::Unsent).then(|| UNKNOWN_LEGAL_ENTITY.into()));
+    view.defect.clone().or_else(|| doubt.map(|cause| Arc::new(Defect::because(cause))))
+}
+
+/// The first route whose filters select the change; else the first that cannot tell, and the column that it lacks.
 fn choose<'a>(
     routes: impl Iterator<Item = &'a Route>,
     change: &Change<'_>,
     kind: DataEvent,
-) -> Option<(&'a Route, Option<String>)> {
+) -> Option<(&'a Route, Option<&'a str>)> {
     let mut undecided = None;
     for route in routes {
         match selects(route, change, kind) {
             Ok(true) => return Some((route, None)),
             Ok(false) => {}
-            Err(column) => {
-                _ = undecided.get_or_insert((
-                    route,
-                    Some(format!("its filter needs the column {column}, which is gone or was not sent")),
-                ))
-            }
+            Err(column) => _ = undecided.get_or_insert((route, Some(column))),
         }
     }
     undecided
 }
 
-/// Fails with the name of a column that it needs and lacks, unless the other filters already say no.
-fn selects<'a>(route: &'a Route, change: &Change<'_>, kind: DataEvent) -> Result<bool, &'a str> {
+/// Fails with the name of a column that it needs and lacks, unless the other conditions already say no.
+fn matches<'a>(conditions: &'a [Condition], change: &Change<'_>, kind: DataEvent) -> Result<bool, &'a str> {
     let mut verdict = Ok(true);
-    for condition in &route.conditions {
+    for condition in conditions {
         match change.json(kind, &condition.column) {
             Some(json) if filter::holds(condition, &json) => {}
             Some(_) => return Ok(false),
             None => verdict = Err(condition.column.as_str()),
         }
+    }
+    verdict
+}
+
+fn selects<'a>(route: &'a Route, change: &Change<'_>, kind: DataEvent) -> Result<bool, &'a str> {
+    let verdict = matches(&route.conditions, change, kind);
+    if verdict == Ok(false) || kind == DataEvent::Read {
+        return verdict;
     }
     let has_changed = |name: &String| change.layout.position(name).and_then(|column| change.has_changed(column));
     if route.watch.is_empty() || route.watch.iter().any(|name| has_changed(name) == Some(true)) {
@@ -180,5 +237,9 @@ fn legal_entity<'a>(change: &Change<'_>, values: &[Value<'a>]) -> Value<'a> {
 }
 
 fn covers(route: &Route, owner: Value<'_>) -> bool {
-    route.legal_entity.as_ref().is_none_or(|name| owner == Value::Text(name.as_bytes()) || owner == Value::Unsent)
+    is_of(route.legal_entity.as_deref(), owner)
+}
+
+fn is_of(legal_entity: Option<&str>, owner: Value<'_>) -> bool {
+    legal_entity.is_none_or(|name| owner == Value::Text(name.as_bytes()) || owner == Value::Unsent)
 }

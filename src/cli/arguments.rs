@@ -1,7 +1,10 @@
+use std::path::PathBuf;
+
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use jiff::SignedDuration;
 use tracing::Level;
 
+use super::backfill::BackfillArguments;
 use super::endpoints::{EndpointCommand, HistoryCommand, ListenerCommand};
 use super::framework::FrameworkCommand;
 
@@ -67,6 +70,9 @@ pub enum Command {
         /// Issue control numbers above this one, for when the clock is behind the last one issued
         #[arg(long, value_name = "N")]
         above: Option<i64>,
+        /// Then send the present rows of the tables whose changes may be missing
+        #[arg(long, conflicts_with = "clone")]
+        backfill: bool,
     },
     /// Print a table's events as JSON lines, without a broker
     Tail { table: String },
@@ -130,6 +136,32 @@ pub enum Command {
     /// List, read, resend and discard events that could not be delivered
     #[command(subcommand)]
     Errors(ErrorsCommand),
+    /// Send a table's existing rows as read events, while its changes flow
+    Backfill(BackfillArguments),
+    /// Print the configuration as TOML, without secrets
+    Export,
+    /// Make the configuration match a file, in one transaction
+    Apply {
+        /// TOML, as export prints it; - for standard input
+        file: PathBuf,
+        /// Only show the difference
+        #[arg(long)]
+        dry_run: bool,
+        /// Also remove the endpoints, listeners, activations, limits and settings that the file lacks
+        #[arg(long)]
+        prune: bool,
+    },
+    /// Serve the web console on loopback, as the role that connects
+    Console {
+        /// By default any that is free
+        #[arg(long, default_value_t = 0, hide_default_value = true)]
+        port: u16,
+    },
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder
+    #[command(hide = true)]
+    Man { folder: PathBuf },
     /// Drop the slot, the publication and the schema, and restore replica identities
     Uninstall {
         /// Even if the backlog or the error log holds events

@@ -1,7 +1,5 @@
 //! Endpoints, listeners and history.
 
-use std::time::{Duration, Instant};
-
 use clap::{Args, Subcommand};
 use serde_json::{Map, Value};
 
@@ -97,7 +95,7 @@ pub async fn endpoint(api: &Api, command: EndpointCommand) -> Outcome {
     let (name, done) = match command {
         EndpointCommand::List => return api.list("select * from rowcast.endpoints order by name", &[]).await,
         EndpointCommand::Test { name, event, payload } => {
-            let cause = test(api, &name, event.as_deref(), payload.as_deref()).await?;
+            let cause = api.test_endpoint(&name, event.as_deref(), payload.as_deref()).await?;
             cause.map_or(Ok(()), |cause| Err(Failure::Message(format!("the test event is not delivered: {cause}"))))?;
             return Ok(output::say(&format!("Endpoint {name} confirmed the test event."))?);
         }
@@ -123,22 +121,6 @@ pub async fn endpoint(api: &Api, command: EndpointCommand) -> Outcome {
         }
     };
     Ok(output::say(&format!("{done} endpoint {name}."))?)
-}
-
-/// Why the test event is not delivered, if it is not.
-async fn test(api: &Api, name: &str, event: Option<&str>, payload: Option<&str>) -> Outcome<Option<String>> {
-    const LIMIT: Duration = Duration::from_secs(30);
-    let test: Option<String> =
-        api.value("select rowcast.test_endpoint($1, $2, $3::jsonb)", &[Some(name), event, payload]).await?;
-    let (mark, started): (Option<String>, _) = (api.value("select rowcast._mark()::text", &[]).await?, Instant::now());
-    while started.elapsed() < LIMIT {
-        let ask = "select rowcast._test_outcome($1, $2, $3::pg_lsn)";
-        match api.value::<Option<String>>(ask, &[Some(name), test.as_deref(), mark.as_deref()]).await? {
-            Some(cause) => return Ok(Some(cause).filter(|cause| !cause.is_empty())),
-            None => tokio::time::sleep(Duration::from_millis(50)).await,
-        }
-    }
-    Ok(Some("it still waits behind other events; see rowcast status".into()))
 }
 
 #[derive(Subcommand)]

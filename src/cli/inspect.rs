@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use indicatif::HumanBytes;
 use jiff::SignedDuration;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -103,10 +103,7 @@ struct Progress {
 pub async fn wait(api: &Api, timeout: SignedDuration) -> Outcome {
     let started = Instant::now();
     let mark: Option<String> = api.value("select rowcast._mark()::text", &[]).await?;
-    let bar = ProgressBar::new(0);
-    bar.set_style(
-        ProgressStyle::with_template("{bar:30} {msg} ({eta} left)").unwrap_or_else(|_| ProgressStyle::default_bar()),
-    );
+    let bar = output::bar("{bar:30} {msg} ({eta} left)");
     let mut through = None;
     loop {
         let asked = Instant::now();

@@ -2,8 +2,10 @@
 
 mod api;
 mod arguments;
+mod backfill;
 mod configure;
 mod endpoints;
+mod file;
 mod framework;
 mod inspect;
 mod logging;
@@ -14,17 +16,17 @@ mod tail;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use self::api::Api;
 use self::arguments::{Arguments, Command};
+use crate::console::Console;
 use crate::daemon::{self, Stop};
-use crate::postgres::{self, Settings};
+use crate::postgres::{self, DENIED, Settings};
 use crate::store::install;
 
 /// `EX_CONFIG`. The systemd units do not restart after it.
 const WRONG_CONFIGURATION: u8 = 78;
-const DENIED: &str = "42501";
 
 #[derive(Debug, thiserror::Error)]
 enum Failure {
@@ -89,18 +91,31 @@ fn without_passwords(mut message: String) -> String {
 }
 
 async fn execute(Arguments { database, json, command, .. }: Arguments) -> Outcome {
-    if let Command::Init { print_sql: true, .. } = command {
-        return Ok(io::stdout().write_all(install::script().as_bytes())?);
-    }
-    let settings = Settings::from_environment(database.as_deref().unwrap_or_default())?;
-    let api = async || Api::connect(&settings, json).await;
+    let settings = || Settings::from_environment(database.as_deref().unwrap_or_default());
+    let api = async || Api::connect(&settings()?, json).await;
     match command {
-        Command::Init { source, .. } => setup::init(&settings, source).await,
-        Command::Uninstall { discard } => setup::uninstall(&settings, discard).await,
-        Command::Run { listen } => Ok(daemon::run(&settings, listen.as_deref(), Stop::on_signal()?).await?),
-        Command::Doctor => inspect::doctor(&settings, json).await,
-        Command::Recover { answer, above } => setup::recover(&api().await?, &answer, above).await,
-        Command::Tail { table } => tail::tail(&settings, &table).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "rowcast", &mut script);
+            Ok(io::stdout().write_all(&script)?)
+        }
+        Command::Man { folder } => Ok(clap_mangen::generate_to(Arguments::command(), folder)?),
+        Command::Init { print_sql: true, .. } => Ok(io::stdout().write_all(install::script().as_bytes())?),
+        Command::Init { source, .. } => setup::init(&settings()?, source).await,
+        Command::Uninstall { discard } => setup::uninstall(&settings()?, discard).await,
+        Command::Run { listen } => Ok(daemon::run(&settings()?, listen.as_deref(), Stop::on_signal()?).await?),
+        Command::Doctor => inspect::doctor(&settings()?, json).await,
+        Command::Recover { answer, above, backfill } => setup::recover(&api().await?, &answer, above, backfill).await,
+        Command::Backfill(arguments) => backfill::execute(&api().await?, arguments).await,
+        Command::Export => file::export(&api().await?).await,
+        Command::Apply { file, dry_run, prune } => file::apply(&api().await?, &file, prune, dry_run).await,
+        Command::Console { port } => {
+            let (stop, console) = (Stop::on_signal()?, Console::open(settings()?, port).await?);
+            output::say(&console.url)?;
+            output::note("Open that address, and keep it to yourself. Press Ctrl-C to stop.");
+            Ok(stop.interrupts(console.serve()).await.unwrap_or(Ok(()))?)
+        }
+        Command::Tail { table } => tail::tail(&settings()?, &table).await,
         Command::Status => inspect::status(&api().await?).await,
         Command::Wait { timeout } => inspect::wait(&api().await?, timeout).await,
         Command::Lanes => api().await?.list("select * from rowcast.lanes order by endpoint, entity", &[]).await,

@@ -6,11 +6,11 @@ use super::api::Api;
 use super::arguments::Answer;
 use super::{Outcome, output};
 use crate::endpoint;
-use crate::postgres::{Result, Session, Settings};
+use crate::postgres::{Error, Result, Session, Settings};
 use crate::store::install;
 
 pub async fn init(settings: &Settings, source: Option<String>) -> Outcome {
-    let api = Api { session: Session::connect(settings).await?, json: false };
+    let api = crate::store::api::Api { session: Session::connect(settings).await? };
     install::preflight(&api.session).await?;
     install::apply(&api.session).await?;
     let kinds = serde_json::to_string(&endpoint::registered())?;
@@ -23,24 +23,44 @@ pub async fn init(settings: &Settings, source: Option<String>) -> Outcome {
     Ok(output::say(&format!("rowcast is installed in database {}.", settings.database))?)
 }
 
-pub async fn recover(api: &Api, answer: &Answer, above: Option<i64>) -> Outcome {
+pub async fn recover(api: &Api, answer: &Answer, above: Option<i64>, backfill: bool) -> Outcome {
     let gaps =
         api.objects("select message as what_happened, missing as what_may_be_missing from rowcast.gaps", &[]).await?;
     for gap in &gaps {
         output::record(gap)?;
         output::say("")?;
     }
+    let affected = "select distinct a.entity, a.endpoint from rowcast.activations a join rowcast.endpoints p on p.name = a.endpoint \
+        join rowcast.gaps g on coalesce(g.entity, a.entity) = a.entity \
+        where a.active and a.table is not null and p.kind <> 'subscriptions' order by 1, 2";
+    let lanes = if answer.clone { Vec::new() } else { api.call(affected, &[]).await? };
     let answers = [(answer.accept_gap, "accept_gap"), (answer.same_system, "same_system"), (answer.clone, "clone")];
     let answer = answers.into_iter().find_map(|(given, answer)| given.then_some(answer));
     let above = above.map(|number| number.to_string());
     naming_blockers(&api.session, api.call("call rowcast.recover($1, $2::bigint)", &[answer, above.as_deref()]))
         .await?;
     let nothing_done = gaps.is_empty() && above.is_none() && answer != Some("clone");
-    Ok(output::say(if nothing_done {
+    output::say(if nothing_done {
         "There is nothing to recover from."
     } else {
         "Recovered. A running daemon goes on by itself."
-    })?)
+    })?;
+    if !backfill && !lanes.is_empty() {
+        output::say("To send the tables' present rows, so that consumers can catch up:")?;
+    }
+    for lane in lanes {
+        let [entity, endpoint]: [&str; 2] =
+            [lane.try_get(0).map_err(Error::from)?, lane.try_get(1).map_err(Error::from)?];
+        if !backfill {
+            output::say(&format!("  rowcast backfill '{}' {endpoint}", entity.replace('\'', r"'\''")))?;
+            continue;
+        }
+        match api.value::<i64>("select rowcast.backfill($1, $2)", &[Some(entity), Some(endpoint)]).await {
+            Ok(id) => output::say(&format!("Started backfill {id}, of {entity} to {endpoint}."))?,
+            Err(error) => output::note(&format!("Cannot backfill {entity} to {endpoint}: {error}")),
+        }
+    }
+    Ok(())
 }
 
 /// Runs `work`, which creates a slot through `session`, and says whom it waits for.

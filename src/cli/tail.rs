@@ -42,7 +42,12 @@ async fn follow(store: Arc<Store>, table: &str) -> Outcome {
     let stream = connection.stream(&slot, install::PUBLICATION, Lsn::default(), position).await?;
     output::note(&format!("Following {}. Press Ctrl-C to stop.", routing.name));
 
-    let mut reader = Reader { stream, capture: Capture::of_one(routing, events, private_tables), store: store.clone() };
+    let mut reader = Reader {
+        stream,
+        capture: Capture::of_one(routing, events, private_tables),
+        store: store.clone(),
+        offers: None,
+    };
     let mut checks = std::pin::pin!(keep_checking(&store));
     let mut out = BufWriter::new(io::stdout());
     loop {

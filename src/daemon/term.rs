@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::acknowledger::Acknowledger;
 use super::service::{Service, Stop};
+use crate::backfill::Backfills;
 use crate::capture::{Capture, Reader};
 use crate::delivery::{Couriers, Delivery, Load, Loaded, Report};
 use crate::metrics::Metrics;
@@ -48,6 +49,7 @@ pub struct Term {
     delivery: Delivery,
     metrics: Arc<Metrics>,
     couriers: Couriers,
+    backfills: Backfills,
     threads: usize,
     /// The number of threads has changed, which takes a new term.
     is_outdated: bool,
@@ -74,6 +76,7 @@ impl Term {
         let (sender, reads) = mpsc::channel(1);
         // Asked again now that the slot is ours, so that nothing can move it after the check.
         let orders = store.orders().await?;
+        let (backfills, offers) = Backfills::new(store.clone());
         let mut term = Self {
             store: store.clone(),
             reader: JoinSet::new(),
@@ -83,6 +86,7 @@ impl Term {
             metrics,
             delivery: Delivery::new(resume.checkpoint, resume.lanes, resume.windows),
             couriers: Couriers::new(store.session.settings.clone(), orders.threads)?,
+            backfills,
             threads: orders.threads,
             is_outdated: false,
             call: None,
@@ -97,7 +101,7 @@ impl Term {
         term.acknowledger.committed(resume.checkpoint.lsn);
         term.obey(&orders)?;
         store.report_fault(None).await?;
-        term.reader.spawn(read(Reader { stream, capture, store }, sender));
+        term.reader.spawn(read(Reader { stream, capture, store, offers: Some(offers) }, sender));
         tracing::info!("leading: reading slot {} from {}", resume.slot, resume.checkpoint.lsn);
         Ok(term)
     }
@@ -112,8 +116,10 @@ impl Term {
             let is_covered =
                 |read: &mut Captured| read.order_changes.iter().all(|&change| self.orders_snapshot.sees(change));
             if let Some(read) = self.held.take_if(is_covered) {
+                self.backfills.emitted(&read.chunks);
                 self.delivery.accept(read, now);
             }
+            self.backfills.pace(|lane, number| self.delivery.is_past(lane, number));
             self.delivery.dispatch(now, |id, batch| self.couriers.send(id, batch));
             if self.call.is_none() {
                 self.call = self.next_call(now);
@@ -142,6 +148,7 @@ impl Term {
     /// Waits for what is in flight and saves, so that the next start repeats nothing.
     async fn wind_down(mut self, service: &mut Service) -> Result<()> {
         self.reader.abort_all();
+        self.backfills.obey(&[]);
         let confirms = async {
             while !self.delivery.nothing_in_flight()
                 && let Some((id, report)) = self.couriers.report().await
@@ -156,7 +163,7 @@ impl Term {
             if let Some(call) = self.call.take() {
                 self.finish_call(call.await, service)?;
             }
-            let save = self.delivery.take_save(self.now());
+            let save = self.delivery.take_last_save(self.now());
             self.store.save(save).await
         };
         within(STOP_LIMIT, last_save).await?;
@@ -251,6 +258,7 @@ impl Term {
         self.is_outdated |= orders.threads != self.threads;
         self.delivery.obey(orders);
         self.couriers.configure(&orders.endpoints);
+        self.backfills.obey(&orders.backfills);
         if let Some(lsn) = self.acknowledger.advance(orders.flushed_lsn, orders.replicated_lsn) {
             self.acknowledged.send_if_modified(|acknowledged| std::mem::replace(acknowledged, lsn) != lsn);
         }

@@ -66,6 +66,10 @@ impl Lane {
         number <= self.delivered_through.max(self.stored_through)
     }
 
+    pub fn is_past(&self, number: ControlNumber) -> bool {
+        self.delivered_through >= number || (self.flight.is_empty() && !self.has_unsent())
+    }
+
     pub fn push(&mut self, event: Arc<Event>, now: Micros) {
         self.unsettled_bytes += event.weight();
         self.fresh.push_back(Entry { event, arrived_at: now, followers: 0 });

@@ -18,9 +18,13 @@ use std::collections::{BTreeMap, VecDeque};
 pub use courier::{Couriers, Report};
 
 use self::outlet::Outlet;
-use crate::model::{Boundary, Captured, ControlNumber, EndpointId, ErrorId, Event, LaneId, Micros, Outgoing, Routed};
-use crate::store::{LaneRecord, Orders, Save, Stored, WindowRecord};
+use crate::model::{
+    Boundary, Captured, ControlNumber, EndpointId, ErrorId, Event, LaneId, Micros, Outgoing, Progress, Routed, SECOND,
+};
+use crate::store::{LaneRecord, Orders, Save, Stored, Traffic, WindowRecord};
 
+/// A lane whose events stay unconfirmed for this long moves to the backlog.
+const STALL: Micros = 2 * SECOND;
 /// Reading waits while any endpoint holds this much that is neither delivered nor stored.
 const MOST_UNSETTLED_BYTES: usize = 5 << 20;
 /// This much on its way to the backlog or the error log is saved before more is read.
@@ -43,6 +47,9 @@ pub struct Delivery {
     checkpoint: Boundary,
     /// Passed by the reader, and not settled yet.
     boundaries: VecDeque<Boundary>,
+    /// Likewise, how far backfills have got.
+    progress: Vec<Progress>,
+    traffic: Option<Traffic>,
     saved_windows: Vec<WindowRecord>,
     /// As of the last orders, and what has been saved since, before compression.
     storage_left: i64,
@@ -51,8 +58,17 @@ pub struct Delivery {
 
 impl Delivery {
     pub fn new(checkpoint: Boundary, lanes: Vec<LaneRecord>, saved_windows: Vec<WindowRecord>) -> Self {
-        let (outlets, boundaries) = Default::default();
-        let mut delivery = Self { outlets, checkpoint, boundaries, saved_windows, storage_left: 0, stored_since: 0 };
+        let (outlets, boundaries, progress, traffic) = Default::default();
+        let mut delivery = Self {
+            outlets,
+            checkpoint,
+            boundaries,
+            progress,
+            traffic,
+            saved_windows,
+            storage_left: 0,
+            stored_since: 0,
+        };
         for record in lanes {
             delivery.outlet(record.lane.endpoint_id).add_lane(record.lane.entity_id, Some(record));
         }
@@ -99,6 +115,7 @@ impl Delivery {
             self.outlet(lane.endpoint_id).accept(lane.entity_id, event, defect.as_deref(), now);
         }
         self.boundaries.extend(captured.boundary);
+        self.progress.extend(captured.chunks.into_iter().map(|chunk| chunk.progress));
     }
 
     pub fn dispatch(&mut self, now: Micros, mut send: impl FnMut(EndpointId, Vec<Outgoing>)) {
@@ -110,8 +127,14 @@ impl Delivery {
     }
 
     /// `confirmed` hears of each event that an endpoint took from its lane.
-    pub fn report(&mut self, id: EndpointId, report: Report, now: Micros, confirmed: impl FnMut(&Event)) {
-        let outlet = self.outlet(id);
+    pub fn report(&mut self, id: EndpointId, report: Report, now: Micros, mut confirmed: impl FnMut(&Event)) {
+        let outlet = self.outlets.entry(id).or_insert_with(|| Outlet::new(id));
+        let confirmed = |event: &Event| {
+            let (traffic, latency) = (self.traffic.get_or_insert_default(), (now - event.committed_at).max(0));
+            (traffic.events, traffic.latency_most) = (traffic.events + 1, traffic.latency_most.max(latency));
+            traffic.latency_sum += latency as f64;
+            confirmed(event);
+        };
         match report {
             Report::Connected { capacity } => outlet.link.connected(capacity),
             Report::Settled(receipt) => outlet.settle(receipt, now, confirmed),
@@ -125,6 +148,14 @@ impl Delivery {
 
     pub fn name(&self, id: EndpointId) -> &str {
         self.outlets.get(&id).map_or("", |outlet| &outlet.link.name)
+    }
+
+    /// Whether the lane holds nothing up to this number.
+    pub fn is_past(&self, lane: LaneId, number: ControlNumber) -> bool {
+        self.outlets
+            .get(&lane.endpoint_id)
+            .and_then(|outlet| outlet.lane(lane.entity_id))
+            .is_none_or(|lane| lane.is_past(number))
     }
 
     pub fn wanted_load(&self) -> Option<Load> {
@@ -141,8 +172,21 @@ impl Delivery {
     }
 
     pub fn take_save(&mut self, now: Micros) -> Save {
-        let mut save = Save::default();
-        let unsettled = self.outlets.values_mut().filter_map(|outlet| outlet.spill(&mut save, now)).min();
+        self.save(now, now - STALL)
+    }
+
+    /// A replay does not bring a backfill's events again, so those still in memory go to the backlog.
+    pub fn take_last_save(&mut self, now: Micros) -> Save {
+        self.save(now, if self.progress.is_empty() { now - STALL } else { now })
+    }
+
+    fn save(&mut self, now: Micros, stalled_since: Micros) -> Save {
+        let mut save = Save { traffic: self.traffic.take(), ..Save::default() };
+        let unsettled = self.outlets.values_mut().filter_map(|outlet| outlet.spill(&mut save, stalled_since)).min();
+        for progress in self.progress.extract_if(.., |it| unsettled.is_none_or(|oldest| it.through < oldest)) {
+            save.backfills.retain(|earlier| earlier.id != progress.id);
+            save.backfills.push(progress);
+        }
         let bytes = save
             .batches
             .iter()

@@ -14,13 +14,11 @@ use super::retries::Retries;
 use super::window::Window;
 use super::{Load, Loaded};
 use crate::endpoint::Receipt;
-use crate::model::{ControlNumber, Defect, EndpointId, EntityId, ErrorId, Event, LaneId, Micros, Outgoing, SECOND};
+use crate::model::{ControlNumber, Defect, EndpointId, EntityId, ErrorId, Event, LaneId, Micros, Outgoing};
 use crate::store::{Failure, LaneRecord, Limit, Retried, Save, WindowRecord};
 
 /// Enough for lapin to write in large pieces, and few enough to keep several batches in flight.
 const BATCH: usize = 1024;
-/// A lane whose events stay unconfirmed for this long moves to the backlog.
-const STALL: Micros = 2 * SECOND;
 /// Memory for the stored events of all waiting lanes, and of any one.
 const LOADED_BYTES: usize = 8 << 20;
 const LOADED_BYTES_PER_LANE: usize = 3 << 20;
@@ -97,6 +95,10 @@ impl Outlet {
         self.by_entity.insert(entity_id, index);
         self.schedule(index);
         index
+    }
+
+    pub fn lane(&self, entity_id: EntityId) -> Option<&Lane> {
+        self.by_entity.get(&entity_id).map(|&index| &self.members[index].lane)
     }
 
     fn index(&mut self, entity_id: EntityId) -> usize {
@@ -357,9 +359,9 @@ impl Outlet {
     }
 
     /// Moves the events of waiting and stalled lanes into `save`, and returns the oldest that stays unsettled.
-    pub fn spill(&mut self, save: &mut Save, now: Micros) -> Option<ControlNumber> {
+    pub fn spill(&mut self, save: &mut Save, stalled_since: Micros) -> Option<ControlNumber> {
         for Member { lane, .. } in &mut self.members {
-            let stalled = lane.oldest_unsettled().is_some_and(|(_, arrived_at)| now - arrived_at >= STALL);
+            let stalled = lane.oldest_unsettled().is_some_and(|(_, arrived_at)| arrived_at <= stalled_since);
             if stalled || lane.is_waiting() || self.link.is_held() {
                 save.batches.append(&mut lane.spill());
             }

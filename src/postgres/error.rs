@@ -3,6 +3,9 @@ use std::time::Duration;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+pub const DENIED: &str = "42501";
+pub const LOCK_NOT_AVAILABLE: &str = "55P03";
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// Wrong as given: trying again cannot help.

@@ -1,5 +1,6 @@
 //! The `rowcast` schema: installing it, and the daemon's calls into it.
 
+pub mod api;
 pub mod batch;
 pub mod install;
 mod records;
@@ -12,7 +13,7 @@ use std::time::Duration;
 use tokio_postgres::Row;
 use tokio_postgres::types::{FromSql, Json, ToSql, Type};
 
-use crate::model::{ControlNumber, ErrorId, Event, LaneId, Oid};
+use crate::model::{BackfillId, ControlNumber, ErrorId, Event, LaneId, Oid};
 use crate::postgres::{Result, Session, within};
 
 /// Longer than any call takes, and short enough to notice a half-open connection within a minute.
@@ -110,6 +111,11 @@ impl Store {
 
     pub async fn report_fault(&self, cause: Option<&str>) -> Result<()> {
         self.rows("select rowcast._report_fault($1)", &[(&cause, Type::TEXT)]).await.map(drop)
+    }
+
+    pub async fn report_backfill(&self, id: BackfillId, reason: Option<&str>, is_failing: bool) -> Result<()> {
+        let parameters: &Parameters<'_> = &[(&id.0, Type::INT8), (&reason, Type::TEXT), (&is_failing, Type::BOOL)];
+        self.rows("select rowcast._report_backfill($1, $2, $3)", parameters).await.map(drop)
     }
 
     pub async fn report_gap(&self, cause: &str) -> Result<()> {

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::{PrivateTables, Routing};
+use super::{Condition, PrivateTables, Routing};
 use crate::model::{
     Boundary, ControlNumber, Destination, EndpointId, EntityId, ErrorId, Event, LaneId, LimitId, Lsn, Micros, Oid,
+    Progress,
 };
 
 /// What the last leader left.
@@ -51,6 +52,11 @@ impl Snapshot {
     pub fn sees(&self, transaction: u64) -> bool {
         transaction < self.next && !self.running.contains(&transaction)
     }
+
+    /// For an id as the stream has it, which wraps around.
+    pub fn sees_recent(&self, transaction: u32) -> bool {
+        self.sees(self.next.wrapping_add_signed(transaction.wrapping_sub(self.next as u32).cast_signed().into()))
+    }
 }
 
 /// Everything that acts at once, without waiting for its place in the stream.
@@ -68,6 +74,17 @@ pub struct Orders {
     pub limits: Vec<Limit>,
     pub discards: Vec<Discard>,
     pub retries_due: Vec<LaneId>,
+    pub backfills: Vec<Arc<Backfill>>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Backfill {
+    #[serde(flatten)]
+    pub lane: LaneId,
+    pub legal_entity: Option<String>,
+    pub conditions: Vec<Condition>,
+    /// As it was last saved.
+    pub progress: Progress,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -108,13 +125,24 @@ pub struct Save {
     pub retried: Vec<Retried>,
     pub windows: Vec<WindowRecord>,
     pub outlets: Vec<OutletRecord>,
+    pub backfills: Vec<Progress>,
+    pub traffic: Option<Traffic>,
+}
+
+/// Events confirmed since the last save, and their times from commit to confirm.
+#[derive(Debug, Default, Serialize)]
+pub struct Traffic {
+    pub events: u64,
+    pub latency_sum: f64,
+    pub latency_most: Micros,
 }
 
 impl Save {
     pub fn is_empty(&self) -> bool {
-        let Self { checkpoint, lanes, batches, failures, retried, windows, outlets } = self;
-        checkpoint.is_none()
-            && lanes.len() + batches.len() + failures.len() + retried.len() + windows.len() + outlets.len() == 0
+        let Self { checkpoint, lanes, batches, failures, retried, windows, outlets, backfills, traffic } = self;
+        let lengths =
+            [lanes.len(), batches.len(), failures.len(), retried.len(), windows.len(), outlets.len(), backfills.len()];
+        checkpoint.is_none() && traffic.is_none() && lengths == [0; 7]
     }
 }
 

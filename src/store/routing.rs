@@ -113,7 +113,7 @@ pub struct Context {
 }
 
 /// A raised event, apart from its data.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 pub struct Raised<'a> {
     pub entity_id: EntityId,
     pub event: String,

@@ -25,11 +25,17 @@ pub struct Connection {
 impl Connection {
     /// Connects to the same server and database as `session`.
     pub async fn beside(session: &Session, charset: Charset) -> Result<Self> {
+        Self::open(session, charset, "database").await
+    }
+
+    pub(super) async fn open(session: &Session, charset: Charset, replication: &str) -> Result<Self> {
         // Asked for UTF-8, these would fail for ever at the first stray byte.
         let as_stored = charset.is_single_byte() || session.server_encoding == "SQL_ASCII";
         let connection = dial(&session.settings, |transport| async {
             let mut connection = Self { transport, inbox: Inbox::default(), pid: 0, charset: Charset::default() };
-            connection.log_in(&session.settings, if as_stored { &session.server_encoding } else { "UTF8" }).await?;
+            connection
+                .log_in(&session.settings, if as_stored { &session.server_encoding } else { "UTF8" }, replication)
+                .await?;
             Ok(connection)
         });
         Ok(Self { charset, ..connection.await? })

@@ -32,13 +32,13 @@ const SASL_CONTINUE: u32 = 11;
 const SASL_FINAL: u32 = 12;
 
 impl Connection {
-    pub(super) async fn log_in(&mut self, settings: &Settings, client_encoding: &str) -> Result<()> {
+    pub(super) async fn log_in(&mut self, settings: &Settings, client_encoding: &str, replication: &str) -> Result<()> {
         let parameters = [
             ("user", settings.user.as_str()),
             ("database", &settings.database),
             ("application_name", &settings.application_name),
             ("options", &settings.options),
-            ("replication", "database"),
+            ("replication", replication),
             ("client_encoding", client_encoding),
         ];
         self.send(|out| frontend::startup_message(parameters.into_iter().chain(OUTPUT_SETTINGS), out)).await?;

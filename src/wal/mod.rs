@@ -4,8 +4,10 @@ pub mod charset;
 mod connection;
 mod login;
 pub mod pgoutput;
+mod query;
 mod stream;
 mod wire;
 
 pub use connection::Connection;
+pub use query::{Querier, TextRow};
 pub use stream::{Item, Stream};

@@ -38,7 +38,7 @@ def event_grid(bodies: list[str]) -> list[Json]:
 
 
 async def streams(given: Json) -> list[Json]:
-    """Everything in each stream, up to an empty message that it first puts there."""
+    """Everything in each stream, up to a message without properties that it first puts there."""
     import rstream
 
     messages: list[Json] = []
@@ -48,14 +48,14 @@ async def streams(given: Json) -> list[Json]:
         ended = asyncio.Event()
 
         def take(message: Any, _: Any) -> None:
-            if not bytes(message):
+            if message.properties is None:
                 ended.set()
             else:
-                event = json.loads(bytes(message))
-                messages.append({"stream": stream, "id": message.properties.message_id, "event": event})
+                event = json.loads(message.body)
+                messages.append({"stream": stream, "id": message.properties.message_id.decode(), "event": event})
 
         async with rstream.Producer(**login) as producer:
-            await producer.send_wait(stream, rstream.AMQPMessage(body=b""))
+            await producer.send_wait(stream, rstream.AMQPMessage(body=b"end"))
         async with rstream.Consumer(**login) as consumer:
             await consumer.subscribe(stream, take, decoder=rstream.amqp_decoder)
             await asyncio.wait_for(ended.wait(), 120)

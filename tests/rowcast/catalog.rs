@@ -1,7 +1,5 @@
 //! The catalog, the schemas that it generates, and testing an endpoint.
 
-use std::process::Command;
-
 use serde_json::{Value, json};
 
 use crate::support::process::{Folder, free_port};

@@ -15,12 +15,14 @@ const SECRET: &str = "aHVudGVyMmh1bnRlcjJodW50ZXIy";
 const KEYS: usize = 40;
 const ROUND: usize = 1000;
 
+type Switch<'a> = &'a dyn Fn(&Database, bool);
+
 #[derive(Default)]
 struct Kind<'a> {
     url: String,
     options: Value,
     /// Takes the service down, or brings it back.
-    outage: Option<&'a dyn Fn(&Database, bool)>,
+    outage: Option<Switch<'a>>,
     /// The cause that a row is logged with if its `tag` is long, or its `v` large.
     refused: Option<&'a str>,
     oversized: Option<&'a str>,
@@ -81,7 +83,11 @@ fn conforms(kind: Kind<'_>, read: impl FnOnce(&Database, &str) -> Vec<Value>) {
     }
 
     // A second endpoint logs in wrongly, if the kind logs in at all.
-    db.sql(&format!("select rowcast.add_endpoint('wrong', '{}', '{}')", kind.url.replace(":guest@", &format!(":{SECRET}@")), kind.options));
+    db.sql(&format!(
+        "select rowcast.add_endpoint('wrong', '{}', '{}')",
+        kind.url.replace(":guest@", &format!(":{SECRET}@")),
+        kind.options
+    ));
     if kind.url.contains(":guest@") {
         db.until("state = 'failing' from rowcast.endpoints where name = 'wrong'");
     }
@@ -142,12 +148,16 @@ fn amqp_1_0() {
     let options = json!({"address": format!("{prefix}{}", queue.name), "headers": ["tag"], "max_bytes": 1_500_000});
     on_broker("amqp1", Broker::shared().port, Kind { options, ..Kind::default() }, || {
         let messages = queue.messages();
-        let (properties, first) = (&messages[1].properties, serde_json::from_slice::<Value>(&messages[1].data).unwrap());
+        let (properties, first) =
+            (&messages[1].properties, serde_json::from_slice::<Value>(&messages[1].data).unwrap());
         assert_eq!(properties.message_id().as_ref().unwrap().as_str(), first["control_number"].to_string());
         assert_eq!(*properties.delivery_mode(), Some(2));
         // RabbitMQ 3 hands the properties on as one encoded header.
         let headers = properties.headers().as_ref().unwrap().inner();
-        assert!(Broker::shared().is_version_3() || ["category", "event", "tag"].iter().all(|name| headers.contains_key(*name)));
+        assert!(
+            Broker::shared().is_version_3()
+                || ["category", "event", "tag"].iter().all(|name| headers.contains_key(*name))
+        );
         messages.iter().map(|message| serde_json::from_slice(&message.data).unwrap()).collect()
     });
 }
@@ -178,7 +188,9 @@ fn super_stream() {
     }
     let options = json!({"stream": name, "partitions": 3, "headers": ["tag"]});
     let kind = Kind { options, never_repeats: true, orders_by_key: true, ..Kind::default() };
-    on_broker("rabbitmq-stream", broker.stream_port, kind, || read_streams(&[0, 1, 2].map(|index| format!("{name}-{index}"))));
+    on_broker("rabbitmq-stream", broker.stream_port, kind, || {
+        read_streams(&[0, 1, 2].map(|index| format!("{name}-{index}")))
+    });
 }
 
 /// `url` has `PORT` in it.
@@ -214,7 +226,9 @@ fn webhook() {
 #[test]
 fn event_grid() {
     on_web(&format!("eventgrid://:{SECRET}@localhost:PORT"), "too large", |posts| {
-        assert!(posts.iter().all(|post| post.headers["aeg-sas-key"] == SECRET && post.target.starts_with("/api/events?")));
+        assert!(
+            posts.iter().all(|post| post.headers["aeg-sas-key"] == SECRET && post.target.starts_with("/api/events?"))
+        );
         let events = read_with("eventgrid", &posts.iter().map(|post| &*post.body).collect());
         assert!(events.len() > posts.len() && events.iter().all(|event| event["type"] == event["data"]["event"]));
         events.into_iter().map(|mut event| event["data"].take()).collect()
@@ -237,10 +251,11 @@ fn kafka() {
     };
     conforms(kind, |_, _| {
         let mut kcat = std::process::Command::new("kcat");
-        let records = json_lines(&process::run(kcat.args(["-CeqJ", "-t", "shop.public.t", "-b", &cluster.bootstrap_servers()])));
+        let records =
+            json_lines(&process::run(kcat.args(["-CeqJ", "-t", "shop.public.t", "-b", &cluster.bootstrap_servers()])));
         let event = |record: &Value| {
             let event: Value = serde_json::from_str(record["payload"].as_str().unwrap()).unwrap();
-            assert!(event["test"] == true || record["key"] == event["key"].to_string(), "{record}");
+            assert!(event["test"] == true || record["key"].as_str() == Some(&event["key"].to_string()), "{record}");
             event
         };
         records.iter().map(event).collect()
@@ -253,12 +268,23 @@ fn history() {
         let change = if down { "add constraint down check (false) not valid" } else { "drop constraint down" };
         db.sql(&format!("alter table rowcast._history {change}"));
     };
-    let kind = Kind { url: "history:".into(), options: json!({}), outage: Some(&outage), never_repeats: true, ..Kind::default() };
+    let kind = Kind {
+        url: "history:".into(),
+        options: json!({}),
+        outage: Some(&outage),
+        never_repeats: true,
+        ..Kind::default()
+    };
     conforms(kind, |db, _| json_lines(&db.rowcast(&["history", "download"])));
 }
 
 #[test]
 fn stdout() {
-    let kind = Kind { url: "stdout:".into(), options: json!({"max_bytes": 10_000}), oversized: Some("too large"), ..Kind::default() };
+    let kind = Kind {
+        url: "stdout:".into(),
+        options: json!({"max_bytes": 10_000}),
+        oversized: Some("too large"),
+        ..Kind::default()
+    };
     conforms(kind, |_, output| json_lines(output));
 }

@@ -96,7 +96,18 @@ fn each_endpoint_has_its_own_format_and_prefix() {
     let (db, native) = activated();
     let [cloud, dynamics] = ["cloudevents", "dynamics"].map(|format| {
         let queue = Broker::shared().queue();
-        db.rowcast(&["endpoint", "add", format, &queue.url, "--exchange", &queue.name, "--format", format, "--prefix", "acme."]);
+        db.rowcast(&[
+            "endpoint",
+            "add",
+            format,
+            &queue.url,
+            "--exchange",
+            &queue.name,
+            "--format",
+            format,
+            "--prefix",
+            "acme.",
+        ]);
         queue
     });
     db.sql(&format!(
@@ -115,12 +126,18 @@ fn each_endpoint_has_its_own_format_and_prefix() {
     assert_eq!(parsed.len(), 5);
     for (parsed, event) in parsed.iter().zip(&events) {
         assert_eq!(parsed["type"], format!("acme.{}", event["event"].as_str().unwrap()));
-        assert_eq!([&parsed["id"], &parsed["data"]["data"]], [&json!(event["control_number"].to_string()), &event["data"]]);
+        assert_eq!(
+            [&parsed["id"], &parsed["data"]["data"]],
+            [&json!(event["control_number"].to_string()), &event["data"]]
+        );
     }
 
     let contexts = dynamics.events();
     let names: Value = contexts.iter().map(|context| context["MessageName"].clone()).collect();
-    assert_eq!(names, json!(["OnExternalCreated", "OnExternalUpdated", "OnExternalDeleted", "OnExternalTruncated", null]));
+    assert_eq!(
+        names,
+        json!(["OnExternalCreated", "OnExternalUpdated", "OnExternalDeleted", "OnExternalTruncated", null])
+    );
     assert_eq!(contexts[1]["InputParameters"][2]["value"], json!(["id"]));
     assert_eq!([&contexts[4]["ControlNumber"], &contexts[4]["left"]], [&events[4]["control_number"], &json!(2)]);
 }
@@ -139,7 +156,9 @@ fn bundles_never_wait_or_mix_routing_keys_and_limits_count_their_events() {
     for message in queue.messages() {
         let bundle: Vec<Value> = serde_json::from_slice(&message.data).unwrap();
         assert!(bundle.len() <= 10);
-        assert!(bundle.iter().all(|event| message.routing_key.as_str().ends_with(event["legal_entity"].as_str().unwrap())));
+        assert!(
+            bundle.iter().all(|event| message.routing_key.as_str().ends_with(event["legal_entity"].as_str().unwrap()))
+        );
         ids.push(bundle.iter().map(|event| event["key"]["id"].as_i64().unwrap()).collect::<Vec<_>>());
     }
     assert!(ids.len() < 25 && ids.concat().into_iter().eq(1..=25), "{ids:?}");
@@ -149,7 +168,9 @@ fn bundles_never_wait_or_mix_routing_keys_and_limits_count_their_events() {
     assert_eq!(queue.events().iter().map(|bundle| bundle.as_array().unwrap().len()).collect::<Vec<_>>(), [1]);
     let couriers = || {
         let tasks = std::fs::read_dir(format!("/proc/{}/task", daemon.id())).unwrap().flatten();
-        tasks.filter(|task| std::fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name == "courier\n")).count()
+        tasks
+            .filter(|task| std::fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name == "courier\n"))
+            .count()
     };
     assert!(couriers() >= 2);
     db.sql("select rowcast.set_setting('threads', 1)");
@@ -173,7 +194,10 @@ fn a_stream_keeps_what_a_limited_lane_or_a_resend_sends_after_higher_numbers() {
     db.sql(r#"select rowcast.replay('e', key => '{"id": 3}')"#);
     db.settle();
     let messages = read_with("streams", &json!({"port": port, "streams": [name]}));
-    assert_eq!(messages.iter().map(|message| message["event"]["key"]["id"].clone()).collect::<Value>(), json!([1, 3, 4, 2, 3]));
+    assert_eq!(
+        messages.iter().map(|message| message["event"]["key"]["id"].clone()).collect::<Value>(),
+        json!([1, 3, 4, 2, 3])
+    );
 }
 
 #[test]
@@ -184,12 +208,21 @@ fn history_is_searched_replayed_and_expired() {
          select rowcast.activate('t', 'h'), rowcast.activate('Retail.Inventory', 'h'); insert into t values (1), (2)"
     ));
     let middle = db.sql("select clock_timestamp()");
-    db.sql(&format!("select rowcast.set_context(correlation_id => 'c1'); delete from t where id = 1; {}", raise(2, "")));
+    db.sql(&format!(
+        "select rowcast.set_context(correlation_id => 'c1'); delete from t where id = 1; {}",
+        raise(2, "")
+    ));
     let _daemon = db.daemon();
     db.settle();
     let found = |filter: &[&str]| {
         let listed = db.listing(&[&["history", "list"], filter].concat());
-        listed.as_array().unwrap().iter().map(|row| row["event"].as_str().unwrap().rsplit('.').next().unwrap()).collect::<Vec<_>>().join(" ")
+        listed
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|row| row["event"].as_str().unwrap().rsplit('.').next().unwrap())
+            .collect::<Vec<_>>()
+            .join(" ")
     };
     assert_eq!(found(&["--event", "public.t"]), "created created deleted");
     assert_eq!(found(&["--event", "public.t.deleted"]), "deleted");
@@ -203,7 +236,10 @@ fn history_is_searched_replayed_and_expired() {
     assert_eq!(replayed, json_lines(&db.rowcast(&["history", "download", "--since", &middle])));
 
     db.sql("create role ops; select rowcast.grant_privilege('ops', 'manage_endpoints')");
-    assert_eq!(db.sql("set role ops; select count(*), (select count(*) from rowcast.find_history()) from rowcast.history"), "1|1");
+    assert_eq!(
+        db.sql("set role ops; select count(*), (select count(*) from rowcast.find_history()) from rowcast.history"),
+        "1|1"
+    );
     db.sql("update rowcast._history set stored_at = now() - case when correlation_id is null then interval '50 hours' else '47 hours' end");
     db.until("count(*) = 2 from rowcast.history");
     assert_eq!(found(&[]), "deleted LowStock");
@@ -241,7 +277,10 @@ fn a_program_adds_a_kind_of_its_own() {
 
 #[test]
 fn what_azure_shows_is_taken_as_it_is() {
-    let db = activated_for("Endpoint=sb://shop.servicebus.invalid/;SharedAccessKeyName=send;SharedAccessKey=a/b+c=;EntityPath=orders", json!({}));
+    let db = activated_for(
+        "Endpoint=sb://shop.servicebus.invalid/;SharedAccessKeyName=send;SharedAccessKey=a/b+c=;EntityPath=orders",
+        json!({}),
+    );
     db.sql("select rowcast.add_endpoint('g', 'https://t.westus2-1.eventgrid.azure.invalid/api/events', '{\"secret\": \"grid\"}')");
     assert_eq!(
         db.sql("select kind, url, options ->> 'address' from rowcast.endpoints order by name"),
@@ -251,7 +290,10 @@ fn what_azure_shows_is_taken_as_it_is() {
     // The emulator's form of the string needs no TLS, so RabbitMQ can stand in.
     let (queue, broker) = (Broker::shared().queue(), Broker::shared());
     db.rowcast(&["endpoint", "remove", "g"]);
-    let string = format!("Endpoint=sb://127.0.0.1:{};SharedAccessKeyName=guest;SharedAccessKey=guest;UseDevelopmentEmulator=true", broker.port);
+    let string = format!(
+        "Endpoint=sb://127.0.0.1:{};SharedAccessKeyName=guest;SharedAccessKey=guest;UseDevelopmentEmulator=true",
+        broker.port
+    );
     db.rowcast(&["endpoint", "add", "e", &string, "-o", &format!("address=/amq/queue/{}", queue.name)]);
     db.sql("insert into t values (1)");
     let _daemon = db.daemon();

@@ -45,7 +45,9 @@ fn a_bad_message_is_logged_and_can_be_resent_and_a_paused_listener_takes_nothing
     listening(&db, &queue);
     let publish = |id: &str, event: &str, body: &[u8]| {
         let properties = BasicProperties::default().with_message_id(id.into()).with_type(event.into());
-        queue.on_channel(async |channel| channel.basic_publish("".into(), queue.id(), Default::default(), body, properties).await);
+        queue.on_channel(async |channel| {
+            channel.basic_publish("".into(), queue.id(), Default::default(), body, properties).await
+        });
     };
     let (event, good) = ("Retail.Inventory.LowStock", br#"{"sku": "A", "left": 1}"#);
     publish("1", event, b"\xff\0");
@@ -57,16 +59,24 @@ fn a_bad_message_is_logged_and_can_be_resent_and_a_paused_listener_takes_nothing
     publish("6", event, b"\xef\xbb\xbf{\"sku\": \"A\",\r\n\"left\": 2}\r\n");
     let _daemon = db.daemon();
     db.until("array_agg(left_over order by left_over) = '{1,2}' from calls");
-    assert_contains(&db.sql("select cause from rowcast.errors"), &["invalid byte", "left", "no message_id", "Later.Defined"]);
+    assert_contains(
+        &db.sql("select cause from rowcast.errors"),
+        &["invalid byte", "left", "no message_id", "Later.Defined"],
+    );
 
     db.sql("select rowcast.define_event('Later.Defined.Event', '{}')");
     db.rowcast(&["errors", "resend", "--all"]);
     assert_eq!(db.number("select count(*) from rowcast.errors where endpoint = 'inbox'"), 3);
-    assert_contains(&db.refusal("select rowcast.activate('Retail.Inventory', 'inbox')"), &["a listener, not an endpoint"]);
+    assert_contains(
+        &db.refusal("select rowcast.activate('Retail.Inventory', 'inbox')"),
+        &["a listener, not an endpoint"],
+    );
 
     let consumers = || {
         let passive = lapin::options::QueueDeclareOptions { passive: true, ..Default::default() };
-        queue.on_channel(async |channel| channel.queue_declare(queue.id(), passive, Default::default()).await).consumer_count()
+        queue
+            .on_channel(async |channel| channel.queue_declare(queue.id(), passive, Default::default()).await)
+            .consumer_count()
     };
     db.rowcast(&["endpoint", "pause", "inbox"]);
     eventually("the listener has let go", || consumers() == 0);

@@ -5,12 +5,16 @@
 
 pub mod support;
 
+mod backfill;
 mod backlog;
 mod bad_input;
 mod business_events;
 mod catalog;
+mod configuration;
 mod conformance;
 mod connections;
+mod console;
+mod consumers;
 mod ddl;
 mod endpoints;
 mod errors;

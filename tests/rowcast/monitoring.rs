@@ -1,18 +1,12 @@
 //! `doctor`, `/metrics`, `/healthz`, the alert rules and the log formats.
 
-use std::io::{Read, Write};
-use std::net::TcpStream;
 use std::process::Command;
 
 use crate::support::process::{free_port, run};
 use crate::support::*;
 
 pub fn get(port: u16, path: &str) -> String {
-    let mut socket = TcpStream::connect(("127.0.0.1", port)).unwrap();
-    write!(socket, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
-    let mut response = String::new();
-    socket.read_to_string(&mut response).unwrap();
-    response
+    web::request(&format!("http://127.0.0.1:{port}{path}"), &[], None)
 }
 
 #[test]

@@ -63,7 +63,8 @@ impl Broker {
         folder.write("rabbitmq.conf", format!("{listeners}{settings}\n"));
         folder.write("plugins", "[rabbitmq_stream, rabbitmq_amqp1_0].");
         let node = format!("rabbit{port}@localhost");
-        let mut broker = Self { process: Self::spawn(&folder, &node), folder, port, tls_port, stream_port, ca_file, node };
+        let mut broker =
+            Self { process: Self::spawn(&folder, &node), folder, port, tls_port, stream_port, ca_file, node };
         broker.wait_until_up(1);
         broker
     }

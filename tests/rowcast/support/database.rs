@@ -148,6 +148,14 @@ impl Database {
         daemon
     }
 
+    /// Starts a console, and returns the address under which its pages are.
+    pub fn console(&self) -> (Daemon, String) {
+        let console = Daemon::spawn(&mut self.command(&["console"]));
+        console.wait_for_log("Ctrl-C");
+        let address = console.log().lines().next().unwrap().trim_end_matches("overview").to_owned();
+        (console, address)
+    }
+
     /// Waits until everything committed so far is delivered.
     #[track_caller]
     pub fn settle(&self) {

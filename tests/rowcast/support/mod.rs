@@ -1,6 +1,7 @@
 //! Real servers on loopback, the binary under test, and a checker. The benchmarks and the soak share it.
 
 pub mod broker;
+pub mod browser;
 pub mod checker;
 pub mod daemon;
 pub mod database;
@@ -67,7 +68,12 @@ pub fn python() -> Command {
 #[track_caller]
 pub fn read_with(reader: &str, input: &Value) -> Vec<Value> {
     let folder = process::Folder::create();
-    let output = process::run(python().arg(in_repository("tests/python/readers.py")).arg(reader).arg(folder.write("input", input.to_string())));
+    let output = process::run(
+        python()
+            .arg(in_repository("tests/python/readers.py"))
+            .arg(reader)
+            .arg(folder.write("input", input.to_string())),
+    );
     serde_json::from_str(&output).unwrap()
 }
 

@@ -17,6 +17,18 @@ use super::pki::Authority;
 use super::process::{Folder, free_port};
 use super::queue::RUNTIME;
 
+/// The whole answer to a plain HTTP request. `headers` are lines, and may name another host. A `form` makes it a POST.
+pub fn request(url: &str, headers: &[&str], form: Option<&str>) -> String {
+    let (host, path) = url.trim_start_matches("http://").split_once('/').unwrap();
+    let (method, body) = form.map_or(("GET", ""), |form| ("POST", form));
+    let mut lines = vec![format!("{method} /{path} HTTP/1.0"), format!("Content-Length: {}", body.len())];
+    lines.extend(headers.iter().chain(&["Content-Type: application/x-www-form-urlencoded"]).map(ToString::to_string));
+    lines.extend((!headers.iter().any(|line| line.starts_with("Host"))).then(|| format!("Host: {host}")));
+    let mut socket = std::net::TcpStream::connect(host).unwrap();
+    std::io::Write::write_all(&mut socket, format!("{}\r\n\r\n{body}", lines.join("\r\n")).as_bytes()).unwrap();
+    std::io::read_to_string(socket).unwrap()
+}
+
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct Post {
     pub target: String,
@@ -52,7 +64,8 @@ impl WebServer {
         let (folder, authority, answer) = (Folder::create(), Authority::create(), Arc::new(answer));
         let (certificate, key) = authority.issue("localhost");
         let chain = vec![CertificateDer::from_pem_slice(certificate.as_bytes()).unwrap()];
-        let tls = rustls::ServerConfig::builder().with_no_client_auth();
+        let tls = rustls::ServerConfig::builder_with_provider(rowcast::postgres::crypto_provider());
+        let tls = tls.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
         let tls = tls.with_single_cert(chain, PrivateKeyDer::from_pem_slice(key.as_bytes()).unwrap()).unwrap();
         let (port, tls) = (free_port(), tokio_rustls::TlsAcceptor::from(Arc::new(tls)));
         let listener = RUNTIME.block_on(TcpListener::bind(("127.0.0.1", port))).unwrap();
@@ -63,7 +76,8 @@ impl WebServer {
             async move {
                 let (head, body) = request.into_parts();
                 let body = axum::body::to_bytes(Body::new(body), usize::MAX).await?;
-                let headers = head.headers.iter().map(|(name, value)| (name.to_string(), value.to_str().unwrap().into()));
+                let headers =
+                    head.headers.iter().map(|(name, value)| (name.to_string(), value.to_str().unwrap().into()));
                 let (target, body) = (head.uri.to_string(), String::from_utf8(body.into()).unwrap());
                 let post = Post { target, headers: headers.collect(), body, at: Instant::now() };
                 let Answer { status, header, after } = answer(&post);

@@ -1,0 +1,235 @@
+//! Reads tables in chunks for `capture`, no faster than their lanes deliver.
+//!
+//! Each backfill has a task and a connection. A chunk is one short transaction: it reads the rows, offers them,
+//! and commits the mark at which they are emitted. The task hears of each chunk once its lane has delivered it.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use serde::Deserialize;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+
+use crate::capture::{Chunk, Offer, Run};
+use crate::model::{BackfillId, ControlNumber, Emitted, LaneId, Oid, Progress};
+use crate::postgres::{Error, LOCK_NOT_AVAILABLE, Result, within};
+use crate::store::{Backfill, Snapshot, Store};
+use crate::wal::{Querier, TextRow};
+
+/// One is in flight, one is queued and one is being read.
+const CHUNKS_AHEAD: usize = 3;
+const FEWEST_ROWS: usize = 8;
+const MOST_ROWS: usize = 2048;
+const MOST_BYTES: usize = 1 << 20;
+/// Chunks grow while one is delivered in half of this, and shrink when it takes longer.
+const PACE: Duration = Duration::from_millis(400);
+const CHUNK_LIMIT: Duration = Duration::from_secs(120);
+const RETRY_WAIT: Duration = Duration::from_secs(2);
+/// The walsender sends only what is flushed, and a frozen daemon must not keep the table's lock.
+const SET_UP: &str = "set synchronous_commit = local; set default_transaction_isolation = 'read committed'; set jit = off; \
+    set idle_session_timeout = 0; set idle_in_transaction_session_timeout = '30s'; set tcp_user_timeout = '30s'";
+
+struct Running {
+    lane: LaneId,
+    in_lane: VecDeque<Emitted>,
+    delivered: UnboundedSender<Emitted>,
+    _task: JoinSet<()>,
+}
+
+pub struct Backfills {
+    store: Arc<Store>,
+    offers: UnboundedSender<Offer>,
+    running: HashMap<BackfillId, Running>,
+}
+
+impl Backfills {
+    pub fn new(store: Arc<Store>) -> (Self, UnboundedReceiver<Offer>) {
+        let (offers, receiver) = unbounded_channel();
+        (Self { store, offers, running: HashMap::new() }, receiver)
+    }
+
+    pub fn obey(&mut self, jobs: &[Arc<Backfill>]) {
+        self.running.retain(|id, _| jobs.iter().any(|job| job.progress.id == *id));
+        for job in jobs {
+            self.running.entry(job.progress.id).or_insert_with(|| {
+                let ((delivered, outcomes), mut task) = (unbounded_channel(), JoinSet::new());
+                let (store, offers, progress) = (self.store.clone(), self.offers.clone(), job.progress.clone());
+                // What an earlier task left in the backlog goes first.
+                let in_lane = [Emitted { run: 0, progress: progress.clone(), is_cut: true }].into();
+                task.spawn(Task { job: job.clone(), store, offers, outcomes, progress, rows: FEWEST_ROWS }.run());
+                Running { lane: job.lane, in_lane, delivered, _task: task }
+            });
+        }
+    }
+
+    pub fn emitted(&mut self, chunks: &[Emitted]) {
+        for chunk in chunks {
+            self.running.entry(chunk.progress.id).and_modify(|running| running.in_lane.push_back(chunk.clone()));
+        }
+    }
+
+    pub fn pace(&mut self, is_past: impl Fn(LaneId, ControlNumber) -> bool) {
+        for Running { lane, in_lane, delivered, .. } in self.running.values_mut() {
+            while let Some(chunk) = in_lane.pop_front_if(|chunk| is_past(*lane, chunk.progress.through)) {
+                let _ = delivered.send(chunk);
+            }
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct Start {
+    table: Oid,
+    key: Vec<String>,
+    snapshot: Snapshot,
+    /// A process, and what tells its statement from its next.
+    writers: Vec<(Option<i32>, String)>,
+}
+
+/// Ends a run, also when its task is aborted.
+struct Offered(u64, UnboundedSender<Offer>);
+
+impl Drop for Offered {
+    fn drop(&mut self) {
+        let _ = self.1.send(Offer::End(self.0));
+    }
+}
+
+struct Task {
+    job: Arc<Backfill>,
+    store: Arc<Store>,
+    offers: UnboundedSender<Offer>,
+    outcomes: UnboundedReceiver<Emitted>,
+    progress: Progress,
+    rows: usize,
+}
+
+impl Task {
+    async fn run(mut self) {
+        let (id, mut logged) = (self.progress.id, String::new());
+        self.outcomes.recv().await;
+        while let Err(error) = self.read_table().await {
+            let is_failing = error.code() != Some(LOCK_NOT_AVAILABLE);
+            let reason = if is_failing {
+                error.to_string().replace("\n ", ".")
+            } else {
+                "waiting for a lock on the table".into()
+            };
+            let _ = self.store.report_backfill(id, Some(&reason), is_failing).await;
+            if std::mem::replace(&mut logged, reason) != logged {
+                tracing::warn!("backfill {} is held up: {logged}", id.0);
+            }
+            sleep(RETRY_WAIT).await;
+        }
+        tracing::info!("backfill {} has sent {} rows", id.0, self.progress.events);
+    }
+
+    async fn read_table(&mut self) -> Result<()> {
+        static RUNS: AtomicU64 = AtomicU64::new(1);
+        let mut table = Querier::beside(&self.store.session, self.store.charset().await?).await?;
+        within(CHUNK_LIMIT, table.run(SET_UP, drop)).await?;
+        while !self.progress.done {
+            let run = Offered(RUNS.fetch_add(1, Ordering::Relaxed), self.offers.clone());
+            let key = self.start(run.0, &mut table).await?;
+            self.read_until_cut(run.0, &key, &mut table).await?;
+        }
+        Ok(())
+    }
+
+    /// Has changes noted from now on, and waits for any that the stream brought before others could see them.
+    async fn start(&self, run: u64, table: &mut Querier) -> Result<Vec<String>> {
+        let (id, began) = (self.progress.id, Instant::now());
+        let question = format!("select rowcast._backfill_start({})", id.0);
+        let Start { table: oid, key, snapshot, .. } = within(CHUNK_LIMIT, table.json(&question)).await?;
+        let notes = Run::new(self.job.clone(), self.progress.clone(), oid, key.clone(), snapshot);
+        let _ = self.offers.send(Offer::Start(run, Box::new(notes)));
+        let mut awaited = within(CHUNK_LIMIT, table.json::<Start>(&question)).await?.writers;
+        while let Some((pid, _)) = awaited.first() {
+            if began.elapsed() > RETRY_WAIT {
+                let whom = pid.map_or("a prepared transaction".into(), |pid| format!("process {pid}"));
+                self.store.report_backfill(id, Some(&format!("waiting for {whom} to finish writing")), false).await?;
+            }
+            sleep((began.elapsed() / 4).min(RETRY_WAIT)).await;
+            let writers = within(CHUNK_LIMIT, table.json::<Start>(&question)).await?.writers;
+            awaited.retain(|writer| writers.contains(writer));
+        }
+        Ok(key)
+    }
+
+    async fn read_until_cut(&mut self, run: u64, key: &[String], table: &mut Querier) -> Result<()> {
+        let (mut next, mut ahead, mut outcome) = (Some(self.progress.after.clone()), 0, Ok(()));
+        let (mut last_heard, mut is_first) = (Instant::now(), true);
+        loop {
+            if let Some(after) = next.take_if(|_| ahead < CHUNKS_AHEAD) {
+                match within(CHUNK_LIMIT, self.read_chunk(run, key, &after, table)).await {
+                    Ok(following) => (next, ahead) = (following, ahead + 1),
+                    // Its transaction must end now, and the chunks before it still count.
+                    Err(error) => outcome = Err(error),
+                }
+                if outcome.is_err() {
+                    table.close().await;
+                } else if std::mem::take(&mut is_first) {
+                    self.store.report_backfill(self.progress.id, None, false).await?;
+                }
+                continue;
+            }
+            if ahead == 0 {
+                return outcome;
+            }
+            let chunk = self.outcomes.recv().await.ok_or_else(|| Error::Lost("the term has ended".into()))?;
+            if chunk.run != run {
+                continue;
+            }
+            (self.progress, ahead) = (chunk.progress, ahead - 1);
+            next = next.filter(|_| !chunk.is_cut);
+            let took = std::mem::replace(&mut last_heard, Instant::now()).elapsed();
+            let rows = if took > PACE {
+                self.rows / 2
+            } else if took < PACE / 2 {
+                self.rows * 2
+            } else {
+                self.rows
+            };
+            self.rows = rows.clamp(FEWEST_ROWS, MOST_ROWS);
+        }
+    }
+
+    /// Returns the key to go on after, unless the table ends here.
+    async fn read_chunk(
+        &mut self,
+        run: u64,
+        key: &[String],
+        after: &[String],
+        table: &mut Querier,
+    ) -> Result<Option<Vec<String>>> {
+        let open = format!(
+            "begin; select rowcast._open_chunk({}, '{{{}}}', {})",
+            self.progress.id.0,
+            after.join(","),
+            self.rows
+        );
+        let (mut chunk, mut bytes): (Box<Chunk>, _) = (table.json(&open).await?, 0);
+        // In growing steps, so that few rows are fetched in vain if they are large.
+        while !chunk.is_last && chunk.rows.len() < chunk.most_rows && bytes < MOST_BYTES {
+            let fitting = (MOST_BYTES - bytes) / (bytes / chunk.rows.len().max(1)).max(1) + 1;
+            let (step, mut fetched) =
+                (fitting.min(16 * chunk.rows.len() + 4).min(chunk.most_rows - chunk.rows.len()), 0);
+            let keep = |row: TextRow| {
+                fetched += 1;
+                if bytes < MOST_BYTES {
+                    bytes += row.bytes();
+                    chunk.rows.push(row);
+                }
+            };
+            table.run(&format!("fetch {step} from chunk"), keep).await?;
+            chunk.is_last = fetched < step && bytes < MOST_BYTES;
+        }
+        let last = chunk.rows.last().filter(|_| !chunk.is_last).map(|row| chunk.key_of(row, key)).transpose()?;
+        let mark = format!("select rowcast._mark_chunk({}); commit", chunk.rows.len() + 1);
+        let _ = self.offers.send(Offer::Chunk(run, chunk));
+        table.run(&mark, drop).await.map(|()| last)
+    }
+}

@@ -1,0 +1,71 @@
+//! Calls to the SQL API. Every argument travels as a text parameter, and is cast in the statement.
+
+use std::time::{Duration, Instant};
+
+use backon::{ConstantBuilder, Retryable};
+use futures_util::TryStreamExt;
+use serde_json::value::RawValue;
+use tokio_postgres::types::{FromSqlOwned, Json, Type};
+use tokio_postgres::{Row, RowStream};
+
+use super::install;
+use crate::postgres::{Error, LOCK_NOT_AVAILABLE, Result, Session, Settings};
+
+const LOCK_RETRIES: usize = 10;
+const TEST_LIMIT: Duration = Duration::from_secs(30);
+
+pub type Texts<'a> = [Option<&'a str>];
+
+pub struct Api {
+    pub session: Session,
+}
+
+impl Api {
+    pub async fn connect(settings: &Settings) -> Result<Self> {
+        let session = Session::connect(settings).await?;
+        install::require_current(&session).await?;
+        Ok(Self { session })
+    }
+
+    /// Runs a statement, and tries again while a table that it needs is busy.
+    pub async fn call(&self, sql: &str, arguments: &Texts<'_>) -> Result<Vec<Row>> {
+        (|| async { Ok(self.stream(sql, arguments).await?.try_collect().await?) })
+            .retry(ConstantBuilder::new().with_delay(Duration::from_secs(1)).with_max_times(LOCK_RETRIES))
+            .sleep(tokio::time::sleep)
+            .when(|error: &Error| error.code() == Some(LOCK_NOT_AVAILABLE))
+            .notify(|error, _| tracing::warn!("{}; trying again", error.to_string().lines().next().unwrap_or_default()))
+            .await
+    }
+
+    pub async fn stream(&self, sql: &str, arguments: &Texts<'_>) -> Result<RowStream> {
+        let parameters: Vec<_> = arguments.iter().map(|text| (text, Type::TEXT)).collect();
+        Ok(self.session.query_typed_raw(sql, parameters).await?)
+    }
+
+    /// The first column of a statement's one row.
+    pub async fn value<T: FromSqlOwned>(&self, sql: &str, arguments: &Texts<'_>) -> Result<T> {
+        let rows = self.call(sql, arguments).await?;
+        Ok(rows.first().ok_or_else(|| Error::Protocol("the statement gave no row".into()))?.try_get(0)?)
+    }
+
+    /// A query's rows as JSON objects, not parsed, so that an event's numbers stay as they are.
+    pub async fn objects(&self, query: &str, arguments: &Texts<'_>) -> Result<Vec<Box<RawValue>>> {
+        let rows = self.call(&format!("select to_json(listed) from ({query}) listed"), arguments).await?;
+        rows.iter().map(|row| Ok(row.try_get::<_, Json<_>>(0)?.0)).collect()
+    }
+
+    /// Sends a test event, and says why it is not delivered if it is not.
+    pub async fn test_endpoint(&self, name: &str, event: Option<&str>, data: Option<&str>) -> Result<Option<String>> {
+        let test: String =
+            self.value("select rowcast.test_endpoint($1, $2, $3::jsonb)", &[Some(name), event, data]).await?;
+        let (mark, started): (String, _) = (self.value("select rowcast._mark()::text", &[]).await?, Instant::now());
+        while started.elapsed() < TEST_LIMIT {
+            let ask = "select rowcast._test_outcome($1, $2, $3::pg_lsn)";
+            match self.value::<Option<String>>(ask, &[Some(name), Some(&test), Some(&mark)]).await? {
+                Some(cause) => return Ok(Some(cause).filter(|cause| !cause.is_empty())),
+                None => tokio::time::sleep(Duration::from_millis(50)).await,
+            }
+        }
+        Ok(Some("it still waits behind other events; see rowcast status".into()))
+    }
+}

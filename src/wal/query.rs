@@ -1,0 +1,68 @@
+//! An ordinary connection whose rows have the very text that the stream would give them.
+
+use bytes::Bytes;
+use postgres_protocol::message::frontend;
+use serde::de::DeserializeOwned;
+use tokio::io::AsyncWriteExt;
+
+use super::Connection;
+use super::charset::{Charset, lossy};
+use super::pgoutput::Value;
+use super::wire::{Cursor, Frame};
+use crate::postgres::{Error, Result, Session};
+
+pub struct Querier(Connection);
+
+/// Not yet converted from the database's charset.
+#[derive(Debug)]
+pub struct TextRow(Bytes);
+
+impl TextRow {
+    pub fn values(&self) -> Result<Vec<Value<'_>>> {
+        let mut cursor = Cursor(&self.0);
+        let mut values = Vec::with_capacity(cursor.u16()?.into());
+        while !cursor.0.is_empty() {
+            values.push(match cursor.u32()? {
+                u32::MAX => Value::Null,
+                length => Value::Text(cursor.bytes(length as usize)?),
+            });
+        }
+        Ok(values)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0.len()
+    }
+}
+
+impl Querier {
+    pub async fn beside(session: &Session, charset: Charset) -> Result<Self> {
+        Connection::open(session, charset, "false").await.map(Self)
+    }
+
+    /// After an error the connection is of no further use.
+    pub async fn run(&mut self, statements: &str, mut each: impl FnMut(TextRow)) -> Result<()> {
+        self.0.send(|out| frontend::query(statements, out)).await?;
+        loop {
+            match self.0.receive().await? {
+                Frame { tag: b'D', body } => each(TextRow(body)),
+                Frame { tag: b'Z', .. } => return Ok(()),
+                _ => {}
+            }
+        }
+    }
+
+    pub async fn close(&mut self) {
+        let _ = self.0.transport.shutdown().await;
+    }
+
+    /// The one value of the last row.
+    pub async fn json<T: DeserializeOwned>(&mut self, statements: &str) -> Result<T> {
+        let mut last = None;
+        self.run(statements, |row| last = Some(row)).await?;
+        match last.as_ref().map(TextRow::values).transpose()?.as_deref() {
+            Some([Value::Text(json)]) => Ok(serde_json::from_str(&lossy(&self.0.charset.to_utf8(json)))?),
+            _ => Err(Error::Protocol("the statement gave no value".into())),
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! The example consumers, fed repeats in the wrong order.
+
+use std::process::Command;
+
+use crate::support::*;
+
+/// Starts `consumer` on a queue that holds each event twice, newest first.
+fn consuming(mut consumer: Command, example: &str) -> (Database, Daemon, usize) {
+    let (db, queue) = activated();
+    db.sql(
+        "alter table t add n numeric; insert into t values (9); truncate t; insert into t select n, 'a', 1e20 + n from generate_series(1, 5) n;
+         update t set v = 'b' where id < 3; delete from t where id = 3; update t set id = 6 where id = 4; select rowcast.backfill('t', 'mq')",
+    );
+    let _daemon = db.daemon();
+    db.until("state = 'done' from rowcast.backfills");
+    db.settle();
+    let bodies = queue.bodies();
+    queue.on_channel(async |channel| {
+        for body in
+            bodies.iter().rev().chain(&bodies).chain([&bodies[0]
+                .replace("\"control_number\":1", "\"control_number\":2")
+                .replace("public.t", "the.end")])
+        {
+            channel
+                .basic_publish("".into(), queue.id(), Default::default(), body.as_bytes(), Default::default())
+                .await?;
+        }
+        Ok(())
+    });
+    consumer.arg(in_repository("examples/consumers").join(example)).args([&queue.url, &queue.name, &db.url]);
+    (db, Daemon::spawn(&mut consumer), bodies.len())
+}
+
+#[test]
+fn the_python_inbox_acts_once_on_each_event() {
+    let (db, _consumer, events) = consuming(python(), "inbox.py");
+    db.until("to_regclass('notifications') is not null");
+    db.until("exists (select from notifications where text like 'the.end%')");
+    assert_eq!(db.number("select count(*) from notifications") as usize, events + 1);
+}
+
+#[test]
+fn the_node_mirror_ends_as_the_table() {
+    let (db, _consumer, _) = consuming(Command::new("node"), "mirror.js");
+    db.until("to_regclass('mirror') is not null");
+    db.until("exists (select from mirror where entity = 'the.end')");
+    let mirrored = db.sql("select data from mirror where entity = 'public.t' and data is not null order by key");
+    assert_eq!(mirrored, db.sql("select to_jsonb(t) from t order by id"));
+}
