@@ -208,7 +208,7 @@ impl Task {
         let open = format!(
             "begin; select rowcast._open_chunk({}, '{{{}}}', {})",
             self.progress.id.0,
-            after.join(","),
+            after.iter().map(|hex| format!("\"{hex}\"")).collect::<Vec<_>>().join(","),
             self.rows
         );
         let (mut chunk, mut bytes): (Box<Chunk>, _) = (table.json(&open).await?, 0);

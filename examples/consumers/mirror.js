@@ -13,10 +13,11 @@ const TABLES = `
   create table if not exists cleared (entity text, control_number bigint)`;
 
 // PostgreSQL takes the values out of the body, because JavaScript would round large numbers.
+// Columns that an event names as unavailable keep their values.
 const WRITE = `
   insert into mirror select $1, $3::jsonb -> $4, $2, $3::jsonb -> $5
   where not exists (select from cleared where entity = $1 and control_number > $2)
-  on conflict (entity, key) do update set control_number = excluded.control_number, data = excluded.data
+  on conflict (entity, key) do update set control_number = excluded.control_number, data = coalesce(mirror.data, '{}') || excluded.data
   where mirror.control_number < excluded.control_number`;
 
 const CLEAR = `

@@ -117,47 +117,55 @@ begin
         'legal_entity', legal_entity, 'matching', matching::text, 'watch', watch, 'version', version));
 end $$;
 
--- Without events or legal_entity, these two act on all of the entity's activations to the endpoint.
-create or replace function rowcast.deactivate(entity text, endpoint text, events text[] default null, legal_entity text default null)
-returns void language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+-- Without events or legal_entity, these two act on all of the entity's activations to the endpoint; but with
+-- `exactly`, no legal_entity means only the activations for all legal entities. They return how many matched.
+create or replace function rowcast.deactivate(
+    entity text, endpoint text, events text[] default null, legal_entity text default null, exactly boolean default false)
+returns bigint language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+#variable_conflict use_variable
 declare
     target constant bigint := rowcast._entity_id(entity);
     destination constant bigint := rowcast._endpoint_id(endpoint, 'activate');
     wanted constant text[] := rowcast._events(target, events);
+    matched bigint;
 begin
     -- First, so that switching the audit off is its last event.
     perform rowcast._audit('deactivate', jsonb_build_object('entity', entity, 'endpoint', endpoint, 'events', events, 'legal_entity', legal_entity));
     perform rowcast._lock_routing();
     update rowcast._activations a set active = false
     where entity_id = target and endpoint_id = destination and event = any (wanted)
-      and (deactivate.legal_entity is null or a.legal_entity = deactivate.legal_entity);
-    if not found then
+      and (legal_entity is null and not exactly or a.legal_entity is not distinct from legal_entity);
+    get diagnostics matched = row_count;
+    if matched = 0 then
         raise warning 'no activation of % to % matches, so nothing changed', entity, endpoint;
     end if;
     perform rowcast._withdraw(target);
+    return matched;
 end $$;
 
 create or replace function rowcast.remove_activation(
-    entity text, endpoint text, events text[] default null, legal_entity text default null)
-returns void language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+    entity text, endpoint text, events text[] default null, legal_entity text default null, exactly boolean default false)
+returns bigint language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 #variable_conflict use_variable
 declare
     target constant bigint := rowcast._entity_id(entity);
     destination constant bigint := rowcast._endpoint_id(endpoint, 'activate');
     wanted constant text[] := rowcast._events(target, events);
+    matched bigint;
 begin
     perform rowcast._audit('remove_activation', jsonb_build_object('entity', entity, 'endpoint', endpoint, 'events', events, 'legal_entity', legal_entity));
-    perform rowcast.deactivate(entity, endpoint, events, legal_entity);
+    matched := rowcast.deactivate(entity, endpoint, events, legal_entity, exactly);
     delete from rowcast._activations a
     where a.entity_id = target and a.endpoint_id = destination and a.event = any (wanted)
-      and (legal_entity is null or a.legal_entity = legal_entity);
+      and (legal_entity is null and not exactly or a.legal_entity is not distinct from legal_entity);
     delete from rowcast._errors e
     where e.entity_id = target and e.endpoint = endpoint and (events is null or split_part(e.event, '.', -1) = any (wanted))
       and (legal_entity is null or e.legal_entity = legal_entity)
       and not exists (select from rowcast._activations a
-                      where a.entity_id = target and a.endpoint_id = destination and a.event = split_part(e.event, '.', -1)
+                      where a.entity_id = target and a.endpoint_id = destination and split_part(e.event, '.', -1) in (a.event, 'read', 'backfilled')
                         and (a.legal_entity is null or a.legal_entity = e.legal_entity));
     perform rowcast._wake_daemon();
+    return matched;
 end $$;
 
 create or replace view rowcast.activations with (security_barrier) as

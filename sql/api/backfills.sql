@@ -12,7 +12,7 @@ begin
           order by entity.old_row = 'key' and indisreplident desc, indisprimary desc limit 1) i
     cross join unnest(i.indkey, i.indclass) with ordinality k (attnum, class, place)
     join pg_attribute a on a.attrelid = i.indrelid and a.attnum = k.attnum
-    join pg_opclass c on c.oid = k.class
+    join pg_opclass c on c.oid = k.class and c.opcmethod = (select oid from pg_am where amname = 'btree')
     cross join format_type(rowcast._base_type(a.atttypid), -1) base (type)
     cross join lateral (select array_agg(format('operator(%s.%s)', oprnamespace::regnamespace, oprname) order by amopstrategy)
                         from pg_amop join pg_operator p on p.oid = amopopr
@@ -42,8 +42,8 @@ begin
     elsif not exists (select from pg_class where oid = entity.relation) then
         perform rowcast._refuse(format('the table of %s was dropped', entity.name), 'Run: rowcast recover', 'undefined_table');
     elsif (select every(name in (select attname from rowcast._streamed_columns(entity.relation))) from rowcast._reading_key(entity)) is not true then
-        perform rowcast._refuse(format('%s has no key that its changes carry, so its rows cannot be read in order or told apart', entity.name),
-            'Give it a primary key without generated columns.', 'object_not_in_prerequisite_state');
+        perform rowcast._refuse(format('%s has no key by which its rows can be read in order and told apart in its changes', entity.name),
+            'Give it a primary key, with no WITHOUT OVERLAPS and, before PostgreSQL 18, no generated column.', 'object_not_in_prerequisite_state');
     elsif not exists (select from rowcast._activations a
                       where (entity_id, endpoint_id) = (entity.id, destination) and active and event <> 'truncated'
                         and (a.legal_entity = _check_backfill.legal_entity) is not false) then
@@ -125,7 +125,11 @@ select b.id, e.name as entity, p.name as endpoint, b.legal_entity, b.matching, b
                 (select 'the daemon is not running' where not exists (select from rowcast._running_daemon)), b.reason,
                 (select 'the endpoint is ' || s.state from rowcast._endpoint_states s where s.name = p.name and s.state <> 'ready')) end as reason,
        b.rows_read, expected.rows as rows_expected, b.events,
-       case when b.state = 'running' then ceil((expected.rows - b.rows_read) / nullif(b.rows_per_second, 0)) * interval '1 second' end as time_left,
+       case when b.state = 'running' then ceil((expected.rows - b.rows_read) / least(b.rows_per_second,
+           -- A limit lets its first window through at once, so the rate so far says little.
+           (select min(l.events / extract(epoch from l.per)) from rowcast._limits l
+            where mode = 'delay' and coalesce(l.entity_id, e.id) = e.id and coalesce(l.endpoint_id, p.id) = p.id
+              and l.events < expected.rows) * b.rows_read / nullif(b.events, 0))) * interval '1 second' end as time_left,
        b.requested_at, b.finished_at
 from rowcast._backfill_states b
 join rowcast._entities e on e.id = b.entity_id
@@ -141,6 +145,16 @@ return rowcast._steer_backfill(id, 'resume_backfill', 'run');
 
 create or replace function rowcast.cancel_backfill(id bigint) returns void language sql security definer set search_path = pg_catalog, pg_temp
 return rowcast._steer_backfill(id, 'cancel_backfill', 'cancelled');
+
+-- For when changes may go unsent: the rows that a backfill has already read could then be stale.
+create or replace function rowcast._cancel_backfills(target bigint, only_inactive boolean) returns void language plpgsql as $$
+begin
+    update rowcast._backfills b set wish = 'cancelled'
+    where entity_id = coalesce(target, entity_id) and wish <> 'cancelled'
+      and not exists (select from rowcast._backfill_progress p where p.id = b.id and finished_at is not null)
+      and not (only_inactive and exists (select from rowcast._activations a
+                                         where (a.entity_id, a.endpoint_id) = (b.entity_id, b.endpoint_id) and active and event <> 'truncated'));
+end $$;
 
 -- The rest is for the daemon.
 
@@ -173,7 +187,7 @@ end $$;
 -- A query for the rows whose key follows `after`. Comparing whole rows would look operators up by name, and might miss the index's.
 create or replace function rowcast._chunk_query(entity rowcast._entities, after text[], most integer) returns text language plpgsql stable as $$
 declare
-    hidden constant name[] := rowcast._hidden_columns(entity);
+    hidden constant name[] := array_remove(rowcast._hidden_columns(entity), entity.legal_entity_column);
     source constant text := (select case relkind when 'p' then '' else 'only ' end || entity.relation::text from pg_class where oid = entity.relation);
 begin
     return (

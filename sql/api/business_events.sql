@@ -99,6 +99,8 @@ begin
     if (name ~ '^[[:alpha:]][[:alnum:]_]*(\.[[:alpha:]][[:alnum:]_]*){2}$' and name !~* '^rowcast\.' and octet_length(name) <= 200) is not true then
         perform rowcast._refuse(format('%L cannot name a business event', name),
             'Write Domain.Entity.Condition, as in Retail.Inventory.LowStock. The domain rowcast is reserved.');
+    elsif name ~ '\.(created|updated|deleted|truncated|read|backfilled)$' then
+        perform rowcast._refuse(format('consumers would take %s for a table''s event', name), format('End it with %s.', initcap(split_part(name, '.', -1))));
     elsif jsonb_typeof(fields) is distinct from 'object' or (select count(*) from jsonb_object_keys(fields)) > 500 then
         perform rowcast._refuse('the fields are not a JSON object of at most 500 names and types', 'Write them like {"sku": "text"}.');
     end if;

@@ -97,6 +97,10 @@ begin
     from jsonb_each(section) where strpos(types ->> key, jsonb_typeof(value)) = 0;
 end $$;
 
+-- A key that a section lacks keeps its value, unless it is pruned.
+create or replace function rowcast._merged(present jsonb, section jsonb, prune boolean) returns jsonb language sql immutable
+return case when prune or present is null or jsonb_typeof(section) <> 'object' then section else present || section end;
+
 create or replace function rowcast._apply_endpoint(name text, section jsonb, listens boolean) returns void language plpgsql as $$
 begin
     perform rowcast._check_section(section, '{"url": "string"}', '{url}', open => true);
@@ -123,6 +127,9 @@ begin
                                coalesce(s.numbers_as_strings, false), coalesce(s.excluded_columns, '{}'))
     from rowcast._entity_id(subject) target,
          jsonb_to_record(section) s (category text, legal_entity_column text, old_row text, numbers_as_strings boolean, excluded_columns text[]);
+    -- Otherwise the version that follows the table would be numbered after the declared ones.
+    perform rowcast._keep_version(e) from rowcast._entities e
+    where id = (select rowcast._entity_id(_apply_entity.name)) and not section -> 'versions' ?| '{v1,V1,1}';
     perform rowcast.define_version(name, key, value) from jsonb_each(section -> 'versions');
 end $$;
 
@@ -196,7 +203,7 @@ begin
 end $$;
 
 -- An error's detail is the path, as a JSON array, of the section that caused it.
-create or replace function rowcast._apply(config jsonb, before jsonb, prune boolean) returns void language plpgsql as $$
+create or replace function rowcast._apply(config jsonb, before jsonb, prune boolean, dry_run boolean) returns void language plpgsql as $$
 declare
     path jsonb := '[]'::jsonb;
     item record;
@@ -214,8 +221,8 @@ begin
         path := jsonb_build_array(item.part, item.key);
         case item.part
             when 'settings' then perform rowcast.set_setting(item.key, item.value #>> '{}');
-            when 'events' then perform rowcast._apply_event(item.key, item.value);
-            else perform rowcast._apply_endpoint(item.key, item.value, item.part = 'listeners');
+            when 'events' then perform rowcast._apply_event(item.key, rowcast._merged(before -> 'events' -> item.key, item.value, prune));
+            else perform rowcast._apply_endpoint(item.key, rowcast._merged(before -> item.part -> item.key, item.value, prune), item.part = 'listeners');
         end case;
     end loop;
     for item in select * from jsonb_each(config -> 'entities') where value is distinct from before -> 'entities' -> key loop
@@ -234,8 +241,17 @@ begin
         perform rowcast._refuse(format('an earlier section activates %s for the same entity, legal entity and endpoint', item.event), 'Keep one of them.');
     end loop;
 
-    -- First, because an activation that is going must not stand in the way of an entity's change.
+    -- Whatever takes long to wait for comes before any lock that the application would notice.
     path := '[]';
+    perform rowcast._lock_routing() where activations <> '{}';
+    perform rowcast._lock_table(e.relation, 'share update exclusive', 6) from rowcast._entities e join pg_class c on c.oid = e.relation
+    where not dry_run and e.membership is null and pg_has_role(c.relowner, 'usage') and e.id in (select entity_id from unnest(activations) where active);
+    perform set_config('rowcast.applying', case when dry_run then 'dry' else 'on' end, true);
+
+    -- An activation that is going or changing must not stand in the way of an entity's change.
+    update rowcast._activations a set active = false from unnest(activations) w
+    where (w.entity_id, w.endpoint_id, w.event) = (a.entity_id, a.endpoint_id, a.event) and w.legal_entity is not distinct from a.legal_entity
+      and w.active and (w.matching, w.watch) is distinct from (a.matching, a.watch);
     if prune then
         perform rowcast._lock_routing();
         for target in with gone as (
@@ -248,7 +264,9 @@ begin
     end if;
     for item in select * from jsonb_each(config -> 'entities') where value is distinct from before -> 'entities' -> key loop
         path := jsonb_build_array('entities', item.key);
-        perform rowcast._apply_entity(item.key, item.value);
+        target := rowcast._entity_id(coalesce(item.value ->> 'table', item.key));
+        perform rowcast._apply_entity(item.key, rowcast._merged((before -> 'entities' -> name) - '{table,versions}'::text[], item.value, prune))
+        from rowcast._entities where id = target;
     end loop;
     foreach wanted in array activations loop
         path := jsonb_build_array('activations', wanted.id);
@@ -267,7 +285,12 @@ begin
         perform rowcast.remove_limit(per, entity, endpoint) from rowcast._limit_use where id <> all (limits);
         perform rowcast.set_setting(name, null::text) from jsonb_object_keys(before -> 'settings') name where name <> all (named);
         perform rowcast._prune_endpoints(config);
+        for item in select part, string_agg(key, ', ') as names from unnest('{entities,events}'::text[]) part, jsonb_object_keys(before -> part) key
+                    where (config -> part ? key) is not true group by part loop
+            raise warning '% are never pruned, because consumers rely on them; the file lacks %', item.part, item.names;
+        end loop;
     end if;
+    perform set_config('rowcast.applying', '', true);
 exception when others then
     get stacked diagnostics remedy = pg_exception_hint;
     raise exception using message = sqlerrm, errcode = sqlstate, hint = remedy, detail = path;
@@ -283,7 +306,7 @@ declare
     changes jsonb;
 begin
     begin
-        perform rowcast._apply(config, old_export, prune);
+        perform rowcast._apply(config, old_export, prune, dry_run);
         select jsonb_agg(changed order by place, name) into changes from (
             select place, case when was.value is null then 'add' when now.value is null then 'remove' else 'change' end as change,
                    kind, name, was.value as before, now.value as after

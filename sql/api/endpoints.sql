@@ -27,7 +27,9 @@ create or replace function rowcast._require_read_of_lanes(target bigint) returns
 begin
     perform rowcast._require_read(entity_id) from (
         select entity_id from rowcast._activations where endpoint_id = target
-        union select entity_id from rowcast._backlog where endpoint_id = target) lanes;
+        union select entity_id from rowcast._backlog where endpoint_id = target
+        union select entity_id from rowcast._errors where endpoint = (select name from rowcast._endpoints where id = target)
+              and next_attempt_at is not null) lanes;
 end $$;
 
 -- With keep_secrets, a URL that has none of its own and is otherwise unchanged keeps those that are stored.

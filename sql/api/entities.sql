@@ -16,6 +16,9 @@ begin
     exception when invalid_parameter_value then
         null;
     end;
+    -- The catalog's name for a table always means that table.
+    spellings := case when given ~ '^[^.]+\.[^.]+$' then jsonb_build_array(array[replace(split_part(given, '.', 1), '%2E', '.'),
+                      replace(split_part(given, '.', 2), '%2E', '.')]) else '[]' end || spellings;
     select array_agg(c.oid order by n.nspname) into matches
     from jsonb_array_elements(spellings) with ordinality s (parts, preference)
     join pg_class c on c.relname = (s.parts ->> -1)::name

@@ -23,17 +23,26 @@ join rowcast._endpoints p on p.id = h.endpoint_id and not p.removed
 join rowcast._entities e on e.id = h.entity_id
 where rowcast._may_read_entity(e.name, e.business, e.relation);
 
+-- A row's key as the daemon writes it: without spaces, its columns in alphabetical order.
+create or replace function rowcast._row_key(given text) returns text language plpgsql immutable as $$
+begin
+    return (select '{' || string_agg(to_json(key) || ':' || value, ',' order by key collate "C") || '}'
+            from json_each(regexp_replace(given, '("(?:[^"\\]|\\.)*")|\s+', '\1', 'g')::json));
+exception when data_exception then
+    return null;
+end $$;
+
 -- The events that the caller may read, oldest first. `event` is an event's name or an entity's.
--- `key` is a business event's, or a row's as JSON in any spacing.
+-- `key` is a business event's, or a row's as JSON.
 create or replace function rowcast._select_history(
     event text, key text, correlation_id text, since timestamptz, until timestamptz, most bigint)
 returns setof rowcast._history language plpgsql stable set plan_cache_mode = force_custom_plan as $$
 #variable_conflict use_variable
 declare
-    compact constant text := case when key ~ '^\s*\{' then regexp_replace(key, '("(?:[^"\\]|\\.)*")|\s+', '\1', 'g') end;
+    compact constant text := rowcast._row_key(key);
     entity constant bigint := (select id from rowcast._entities where name = event);
     readable constant bigint[] := array(select id from rowcast._entities e where rowcast._may_read_entity(e.name, e.business, e.relation));
-    endpoints constant bigint[] := array(select id from rowcast._endpoints where url = 'history:' and not removed);
+    endpoints constant bigint[] := array(select id from rowcast._endpoints where not removed);
 begin
     return query
     select distinct on (h.control_number) h.* from rowcast._history h
@@ -97,7 +106,7 @@ declare
     expired bigint;
 begin
     for due in select id, case when removed then 'infinity' else date_trunc('hour', now()) - rowcast._setting('retention', id) * interval '1 ms' end as before
-               from rowcast._endpoints where url = 'history:' or listens or removed loop
+               from rowcast._endpoints loop
         with history as (
             delete from rowcast._history where ctid = any (array(
                 select ctid from rowcast._history where endpoint_id = due.id and stored_at < due.before limit most)) returning 1

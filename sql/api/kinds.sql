@@ -42,13 +42,16 @@ return case
         case when given !~* 'UseDevelopmentEmulator=true' then '/' || substring(given from '(?i)EntityPath=([^;]*)') end)
     else regexp_replace(given, '^https(?=://([^/]*@)?[^/@]+\.eventgrid\.azure\.[a-z]+(/|$))', 'eventgrid', 'i') end;
 
+create or replace function rowcast._names_a_secret(name text) returns boolean language sql immutable
+return name ~* '(^|[-_])(auth|authorization|code|sig)$|cookie|passw|passphrase|secret|signature$|token$|key$|key\.pem|oauthbearer\.config';
+
 -- Checks a URL and takes its secrets out. An HTTP query counts as one, unless it only refers to them.
 create or replace function rowcast._split_url(given text, out url text, out password text, out query text, out address text)
 language plpgsql stable as $$
 declare
     host constant text := '(?:[A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\])(?::\d{1,5})?';
     whole constant text := rowcast._from_azure(trim(given, E' \t\r\n'));
-    parts constant text[] := regexp_match(whole, '^([^:]+)://(?:([^:/?#\s]*)(?::([^/?#\s]*))?@)?([^@/?#]*)(/[^@?#\s]*)?(\?[^#\s]*)?$');
+    parts constant text[] := regexp_match(whole, '^([^:]+)://(?:([^:/?#\s]*)(?::([^/?#\s]*))?@)?([^@/?#]*)(/[^?#\s]*)?(\?[^#\s]*)?$');
     kind constant rowcast._kinds := rowcast._kind(lower(whole));
     is_http constant boolean := kind.kind in ('webhook', 'eventgrid');
 begin
@@ -66,6 +69,8 @@ begin
         return;
     elsif parts is null or parts[4] !~ format(case when is_http then '^%s$' else '^%s(,%1$s)*$' end, host) or whole ~ '%(?![0-9A-Fa-f]{2})'
         or exists (select from regexp_matches(parts[4], ':(\d+)(?:,|$)', 'g') port where port[1]::int not between 1 and 65535)
+        -- It may be what follows a slash in a password.
+        or parts[5] ~ '@' and (not is_http or parts[4] ~ ':\d+$')
         or parts[5] ~ (case when kind.kind = 'kafka' then '/.' when not is_http and kind.scheme <> 'sb' then '/.*/' end) or length(whole) > 8000
     then
         perform rowcast._refuse('the URL is malformed', concat('Write ', kind.form, case when not is_http then ', with a comma between hosts' end,
@@ -74,6 +79,9 @@ begin
         perform rowcast._refuse('the URL has an unknown parameter', 'The parameters are heartbeat and frame_max, each a number.');
     elsif kind.kind <> 'amqp' and not is_http and parts[6] is not null then
         perform rowcast._refuse('the URL has an unknown parameter', 'This kind takes options instead.');
+    elsif parts[6] ~ '\{secret\.' then
+        perform rowcast._refuse(format('a query that names a secret is shown to others, and its %s looks like another', pair[1]), 'Write that as {secret.NAME} too.')
+        from regexp_matches(parts[6], '[?&]([^=&]+)=([^&]*)', 'g') pair where rowcast._names_a_secret(pair[1]) and pair[2] !~ '\{secret\.';
     end if;
     password := parts[3];
     query := case when is_http and parts[6] !~ '\{secret\.' then nullif(substr(parts[6], 2), '') end;
@@ -93,7 +101,7 @@ declare
 begin
     if is_map and jsonb_typeof(value) = 'object' then
         for entry in select key, e.value #>> '{}' as text, jsonb_typeof(e.value) as type from jsonb_each(value) e loop
-            if entry.key ~* 'authorization|cookie|passw|passphrase|secret|token$|api.?key|functions-key|subscription-key|key\.pem|oauthbearer\.config'
+            if rowcast._names_a_secret(entry.key)
                 and entry.text !~ '\{secret\.' then
                 return format('%s as {secret.NAME}, because options can be read by others', entry.key);
             elsif name = 'headers' and (entry.key !~ '^[A-Za-z0-9_.-]+$' or entry.type <> 'string' or entry.text !~ '^[ -~]*$'

@@ -79,7 +79,7 @@ begin
     end if;
 exception when others or assert_failure then
     -- These are the server's failures, and the message will come again.
-    if sqlstate ~ '^(40|53|57|58)' then
+    if sqlstate ~ '^(53|57|58)' then
         raise;
     end if;
     perform rowcast._log_message(listener.name, id, type, body, sqlerrm);

@@ -42,6 +42,8 @@ language plpgsql set lock_timeout = '150ms' as $$
 declare
     target constant text := (select case relkind when 'p' then '' else 'only ' end || root::text from pg_class where oid = root);
 begin
+    -- apply may hold other tables' locks, and must not wait with them.
+    attempts := case when current_setting('rowcast.applying', true) = 'on' then 1 else attempts end;
     for attempt in 1..attempts loop
         begin
             -- Waiting for this lock blocks no reads or writes, and lasts long enough to make autovacuum yield.
@@ -122,7 +124,7 @@ declare
     changes_identity boolean;
 begin
     select * into entity from rowcast._entities where id = target;
-    if not (rowcast._plan(entity)).work then
+    if current_setting('rowcast.applying', true) = 'dry' or not (rowcast._plan(entity)).work then
         return;
     end if;
     select * into entity from rowcast._entities where id = target for no key update;
@@ -222,5 +224,5 @@ begin
     exception when lock_not_available or undefined_object then
         null;
     end;
-    perform rowcast._switch(target);
+    perform rowcast._switch(target), rowcast._cancel_backfills(target, only_inactive => true);
 end $$;

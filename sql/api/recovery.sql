@@ -56,6 +56,7 @@ begin
     elsif answer = 'clone' then
         perform rowcast._disown_original();
     end if;
+    perform rowcast._cancel_backfills(e.id, only_inactive => false) from rowcast.gaps g left join rowcast._entities e on e.name = g.entity;
     if not publication_holds then
         perform rowcast._create_publication();
     end if;

@@ -21,11 +21,15 @@ const ACTIONS: [(&str, &str, &str); 23] = [
          where (event, endpoint, legal_entity) is not distinct from (concat({entity}, '.', {word}), {endpoint}, {legal_entity})",
         "Activated.",
     ),
-    ("deactivate", "deactivate({entity}, {endpoint}, array[{word}], {legal_entity})", "Deactivated."),
+    (
+        "deactivate",
+        "deactivate({entity}, {endpoint}, array[{word}], {legal_entity}, exactly => true)",
+        "Activations deactivated: #",
+    ),
     (
         "remove_activation",
-        "remove_activation({entity}, {endpoint}, array[{word}], {legal_entity})",
-        "Removed the activation.",
+        "remove_activation({entity}, {endpoint}, array[{word}], {legal_entity}, exactly => true)",
+        "Activations removed: #",
     ),
     (
         "add_endpoint",

@@ -125,7 +125,7 @@ fn explain(error: &Error) -> String {
 }
 
 fn filled(mut fields: Fields) -> Fields {
-    fields.values_mut().for_each(|value| *value = value.trim().into());
+    fields.entry("search".into()).and_modify(|text| *text = text.trim().into());
     fields.retain(|_, value| !value.is_empty());
     fields
 }

@@ -66,7 +66,7 @@ static PAGES: [Page; 11] = [
             select *, split_part(event, '.', -1) as word from rowcast.catalog where entity = {entity}
             order by array_position('{created,updated,deleted,truncated}', split_part(event, '.', -1)), event"),
         ENDPOINT_NAMES,
-        ("activations", "select endpoint, legal_entity, count(*) as events from rowcast.activations where entity = {entity} and active group by 1, 2 order by 1, 2"),
+        ("activations", "select * from rowcast.activations where entity = {entity} and active order by endpoint, legal_entity"),
     ]),
     page!("activations" in "activations", "Activations", "activations.html", &[
         ("activations", "
@@ -108,7 +108,7 @@ static PAGES: [Page; 11] = [
         ("grants", "select role, array_agg(privilege order by privilege) as privileges from rowcast.grants group by role order by role"),
         ("assignments", "select role, event, array_remove(array_agg(legal_entity), null) as legal_entities from rowcast.assignments group by 1, 2 order by 1, 2 PAGED"),
         ("privileges", "select privilege as name from rowcast.privileges"),
-        ("roles", "select rolname as name from pg_roles where rolname !~ '^pg_' order by 1 limit 1000"),
+        ("roles", "select rolname as name from pg_roles where rolname !~ '^pg_' and oid <> rowcast._installer() order by 1 limit 1000"),
     ]),
     page!("settings" in "settings", "Settings", "settings.html", &[
         ("settings", "select * from rowcast.settings order by name, endpoint nulls first"),

@@ -163,6 +163,17 @@ fn topic_name(text: &str) -> String {
     })
 }
 
+async fn report(delivery: Result<DeliveryFuture, Outcome>) -> Outcome {
+    match delivery {
+        Ok(report) => match report.await {
+            Ok(Ok(_)) => Outcome::Accepted,
+            Ok(Err((error, message))) => judge(&error, rdkafka::Message::topic(&message)),
+            Err(dropped) => Outcome::Failed(Fault::of(dropped)),
+        },
+        Err(outcome) => outcome,
+    }
+}
+
 fn judge(error: &KafkaError, topic: &str) -> Outcome {
     match error.rdkafka_error_code() {
         Some(Code::MessageSizeTooLarge) => {
@@ -187,16 +198,15 @@ impl Connection for Sink {
                 break;
             }
         }
-        let confirms = async {
+        let confirms = async move {
             let mut receipt = Receipt::default();
-            for delivery in deliveries {
-                let outcome = match delivery {
-                    Ok(report) => match report.await {
-                        Ok(Ok(_)) => Outcome::Accepted,
-                        Ok(Err((error, message))) => judge(&error, rdkafka::Message::topic(&message)),
-                        Err(dropped) => Outcome::Failed(Fault::of(dropped)),
-                    },
-                    Err(outcome) => outcome,
+            for ((producer, message), delivery) in self.producer.iter().cycle().zip(&messages).zip(deliveries) {
+                let outcome = match report(delivery).await {
+                    // The broker refuses a whole batch for one record's fault.
+                    Outcome::Refused(cause) if !cause.starts_with("unroutable") => {
+                        report(self.produce(producer, message)).await
+                    }
+                    other => other,
                 };
                 if !receipt.push(outcome) {
                     break;

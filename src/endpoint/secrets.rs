@@ -3,10 +3,12 @@
 use std::io::ErrorKind;
 use std::path::Path;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use percent_encoding::percent_decode_str;
 use secrecy::ExposeSecret;
 
 use super::Fault;
+use super::net::Server;
 use crate::model::{Destination, Secret};
 
 const REFERENCE: &str = "{secret.";
@@ -17,6 +19,8 @@ pub struct Secrets {
     query: Option<Secret>,
     /// Those that the URL or an option refers to as `{secret.NAME}`.
     referred: Vec<(String, Secret)>,
+    /// The URL's user and the password, as HTTP sends them.
+    basic: Option<Secret>,
 }
 
 impl Secrets {
@@ -30,7 +34,14 @@ impl Secrets {
         let text = format!("{} {}", destination.url, destination.options);
         let names = text.split(REFERENCE).skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
         let referred = names.map(|name| Ok((name.to_owned(), named(name)?))).collect::<Result<_, Fault>>()?;
-        Ok(Self { password, query: destination.query.clone(), referred })
+        let login = |user| format!("{user}:{}", password.as_ref().map_or("", |secret| secret.0.expose_secret()));
+        let basic =
+            Server::of(destination, false, 0).user.map(|user| Secret(BASE64_STANDARD.encode(login(user)).into()));
+        Ok(Self { password, query: destination.query.clone(), referred, basic })
+    }
+
+    pub fn basic(&self) -> Option<&str> {
+        self.basic.as_ref().map(|secret| secret.0.expose_secret())
     }
 
     /// The secret that the endpoint names, or else its URL's password.
@@ -58,7 +69,14 @@ impl Secrets {
         let parameters = self.query().into_iter().flat_map(|query| query.split('&'));
         let values = parameters.map(|parameter| parameter.split_once('=').map_or(parameter, |(_, value)| value));
         let named = self.referred.iter().map(|(_, secret)| secret.0.expose_secret());
-        for secret in self.password().into_iter().chain(named).chain(values).filter(|secret| secret.len() >= SHORTEST) {
+        for secret in self
+            .basic()
+            .into_iter()
+            .chain(self.password())
+            .chain(named)
+            .chain(values)
+            .filter(|secret| secret.len() >= SHORTEST)
+        {
             text = text.replace(secret, "***").replace(&decoded(secret), "***");
         }
         text.truncate(text.floor_char_boundary(MOST_BYTES));

@@ -80,8 +80,7 @@ struct Context<'a> {
 }
 
 pub fn write(event: &Event, native: &Native<'_>, out: &mut Vec<u8>) -> Result<()> {
-    let has_business_key = native.key.is_some_and(|key| key.get().starts_with('"'));
-    match event.name.rsplit('.').next().filter(|_| !has_business_key) {
+    match event.name.rsplit('.').next() {
         Some("created" | "read") => context(event, native, "OnExternalCreated", out),
         Some("updated") => context(event, native, "OnExternalUpdated", out),
         Some("deleted") => context(event, native, "OnExternalDeleted", out),
@@ -92,7 +91,7 @@ pub fn write(event: &Event, native: &Native<'_>, out: &mut Vec<u8>) -> Result<()
 
 fn context(event: &Event, native: &Native<'_>, message_name: &str, out: &mut Vec<u8>) -> Result<()> {
     let (key, data, before) = (fields(native.key)?, fields(native.data)?, fields(native.before)?);
-    let id = guid(&[&native.source, event.entity(), native.key.map_or("", RawValue::get)]);
+    let id = guid(&[&native.source, event.entity(), &native.key().unwrap_or_default()]);
     // An event does not tell a null's type. Only the value that it replaced can show that it is no datetime.
     let was_cleared =
         |name: &Name<'_>| before.get(name).is_some_and(|old| old.get() != "null" && instant(old).is_none());

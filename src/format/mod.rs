@@ -3,6 +3,7 @@
 mod dynamics;
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
@@ -38,14 +39,23 @@ impl<'a> Native<'a> {
         serde_json::from_slice(&event.body)
     }
 
-    /// A row's key as JSON, or a business event's as it was given.
+    /// A business event's key as it was given, or a row's as JSON with its columns in alphabetical order.
     pub fn key(&self) -> Option<Cow<'a, str>> {
-        self.key.and_then(text)
+        self.key.and_then(key_text)
     }
 
     pub fn old_key(&self) -> Option<Cow<'a, str>> {
-        self.old_key.and_then(text)
+        self.old_key.and_then(key_text)
     }
+}
+
+/// The same after the error log has rewritten the event as `jsonb`.
+fn key_text(key: &RawValue) -> Option<Cow<'_, str>> {
+    if !key.get().starts_with('{') || !key.get().contains([',', ' ']) {
+        return text(key);
+    }
+    let columns: BTreeMap<String, &RawValue> = serde_json::from_str(key.get()).ok()?;
+    serde_json::to_string(&columns).ok().map(Cow::Owned)
 }
 
 /// A string's characters, nothing for null, and the JSON of anything else.

@@ -146,10 +146,11 @@ fn any_key_works_and_values_are_those_of_live_events() {
         create table indexed (u uuid not null unique, v text); alter table indexed replica identity using index indexed_u_key;
         insert into indexed select gen_random_uuid(), repeat('x', case when n % 40 = 0 then 1500000 else 1 end) from generate_series(1, 100) n;
         create table parent (id int primary key); create table child () inherits (parent); insert into child values (1);
+        create table blank (id int, variant text, primary key (variant, id)); insert into blank select generate_series(1, 30), '';
         create table keyless (v text); alter database postgres set timezone = 'Asia/Tokyo'; alter database postgres set datestyle = 'SQL, DMY'"#,
     );
     let _daemon = db.daemon();
-    for table in ["parts", r#""Odd ""one""#, "indexed", "parent"] {
+    for table in ["parts", r#""Odd ""one""#, "indexed", "blank", "parent"] {
         db.rowcast(&["activate", table, "mq"]);
         db.rowcast(&["backfill", table, "mq"]);
         let events = db.events(&queue);
@@ -256,4 +257,23 @@ fn recover_offers_it_after_a_gap() {
     }
     db.until("state = 'done' from rowcast.backfills");
     assert_mirrors(&db, "t", db.events(&queue));
+}
+
+#[test]
+fn rows_keep_their_legal_entity_when_its_column_is_excluded() {
+    let (db, queue) = with_rows(1);
+    db.sql("select rowcast.set_entity('t', legal_entity_column => 'v', excluded_columns => '{v}')");
+    let _daemon = db.daemon();
+    db.rowcast(&["backfill", "t", "mq", "--legal-entity", "old"]);
+    let read = &db.events(&queue)[0];
+    assert_eq!([&read["legal_entity"], &read["data"]], [&json!("old"), &json!({"id": 1})]);
+}
+
+#[test]
+fn it_is_cancelled_when_changes_may_have_gone_unsent() {
+    let (db, _queue) = with_rows(1);
+    db.sql("select rowcast.backfill('t', 'mq'), rowcast.deactivate('t', 'mq'), rowcast.activate('t', 'mq'), rowcast.backfill('t', 'mq')");
+    db.sql("alter publication rowcast drop table t");
+    db.rowcast(&["recover", "--accept-gap", "--backfill"]);
+    assert_eq!(db.sql("select state from rowcast.backfills order by id"), "cancelled\ncancelled\nrunning");
 }

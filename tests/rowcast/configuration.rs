@@ -110,3 +110,36 @@ fn a_mistake_is_reported_with_its_line_and_changes_nothing() {
     db.sql("create role ops; select rowcast.grant_privilege('ops', 'manage_endpoints')");
     assert_contains(&db.refusal("set role ops; select rowcast.apply('{}')"), &["activate and manage_endpoints"]);
 }
+
+#[test]
+fn a_key_that_the_file_lacks_stays_until_it_is_pruned() {
+    let (db, folder) = (empty(), Folder::create());
+    db.rowcast(&["apply", &folder.write("example.toml", example())]);
+    assert_eq!(db.sql("select distinct versions from rowcast.catalog where entity = 'sales.orders'"), "{v1,v2}");
+    let sparse = example().replace("excluded_columns = [\"card_number\"]", "").replace("timeout = \"5 seconds\"", "");
+    let file = folder.write("sparse.toml", sparse);
+    assert_eq!(db.rowcast(&["apply", &file]), "Nothing to change.\n");
+    assert_contains(
+        &db.rowcast(&["apply", &file, "--prune"]),
+        &["[\"card_number\"] -> (none)", "\"5 seconds\" -> (none)"],
+    );
+
+    let unfiltered = example().replace("matching = { status = \"paid\" }", "").replace("card_number", "amount");
+    db.sql(r#"select rowcast.activate('sales.orders', 'crm', '{updated}', 'usmf', '{"amount": 1}')"#);
+    assert_contains(
+        &db.rowcast(&["apply", &folder.write("unfiltered.toml", unfiltered)]),
+        &["excluded_columns = [\"amount\"]"],
+    );
+}
+
+#[test]
+fn a_dry_run_locks_no_table_and_a_busy_one_fails_the_whole() {
+    let (db, folder) = (empty(), Folder::create());
+    let mut reader = db.session();
+    reader.sql("begin; table sales.orders");
+    db.rowcast(&["apply", &folder.write("example.toml", example()), "--dry-run"]);
+    let config = r#"{"endpoints": {"e": {"url": "noop:"}},
+                     "activations": [{"entity": "public.Odd%2EOne", "endpoint": "e"}, {"entity": "orders", "endpoint": "e"}]}"#;
+    assert_contains(&db.refusal(&format!("select rowcast.apply('{config}')")), &["cannot lock sales.orders"]);
+    assert_eq!(db.sql("select count(*) from rowcast.endpoints"), "0");
+}

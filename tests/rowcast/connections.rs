@@ -8,31 +8,10 @@ use crate::support::database::text;
 use crate::support::pki::Authority;
 use crate::support::process::{Folder, free_port, run};
 use crate::support::queue::unique_name;
-use crate::support::server::give_to_server;
 use crate::support::*;
 
 const PASSWORD: &str = "s3cr:t/@ %x";
 const ESCAPED: &str = "s3cr%3At%2F%40%20%25x";
-
-fn private(folder: &Folder, name: &str, contents: &str) -> String {
-    let path = folder.write(name, contents);
-    run(Command::new("chmod").args(["600", &path]));
-    path
-}
-
-/// Makes the server use this certificate, and trust `authority` for clients.
-fn serve_tls(db: &Database, (certificate, key): (String, String), authority: &Authority) {
-    let folder = &db.server.folder;
-    for (name, contents) in
-        [("data/server.crt", certificate), ("data/server.key", key), ("data/ca.crt", authority.pem())]
-    {
-        give_to_server(private(folder, name, &contents).as_ref());
-    }
-    db.sql("alter system set ssl = on");
-    db.sql("alter system set ssl_ca_file = 'ca.crt'");
-    db.server.stop();
-    db.server.resume();
-}
 
 /// Whether the daemon gets both of its connections, and if so whether they are encrypted; or why not.
 fn connect(db: &Database, settings: &str, environment: &[(&str, &str)]) -> Result<bool, String> {
@@ -69,12 +48,12 @@ fn s10_libpq_settings_work_for_both_connections() {
         host all plain all password\nhostssl all certified all cert\nhostssl all encrypted all trust\nhostnossl all bare all trust\n\
         host all postgres all trust\n");
     let authority = Authority::create();
-    serve_tls(&db, authority.issue("localhost"), &authority);
+    db.serve_tls(authority.issue("localhost"), &authority);
     let (root, stranger) =
         (files.write("root.crt", authority.pem()), files.write("other.crt", Authority::create().pem()));
     let (certificate, key) = authority.issue("certified");
-    let (certificate, key) = (files.write("client.crt", certificate), private(&files, "client.key", &key));
-    private(&files, ".pgpass", &format!("\u{feff}localhost:{port}:*:scram:{}\r\n", PASSWORD.replace(':', "\\:")));
+    let (certificate, key) = (files.write("client.crt", certificate), files.write_private("client.key", &key));
+    files.write_private(".pgpass", &format!("\u{feff}localhost:{port}:*:scram:{}\r\n", PASSWORD.replace(':', "\\:")));
     let by_address = format!("host=127.0.0.1 port={port} user=postgres sslrootcert={root}");
 
     for (settings, encrypted) in [
@@ -128,7 +107,7 @@ fn s10_libpq_settings_work_for_both_connections() {
         .arg(&certificate)
         .arg("-keyout")
         .arg(&key));
-    serve_tls(&db, (std::fs::read_to_string(&certificate).unwrap(), std::fs::read_to_string(key).unwrap()), &authority);
+    db.serve_tls((std::fs::read_to_string(&certificate).unwrap(), std::fs::read_to_string(key).unwrap()), &authority);
     let settings = at(&format!(
         "user=scram password='{PASSWORD}' channel_binding=require sslmode=verify-full sslrootcert={}",
         certificate.display()

@@ -150,6 +150,21 @@ fn every_page_and_action_works() {
         ("activations", format!("remove_activation&{orders}&word=deleted"), "count(*) = 7 from rowcast.activations"),
         (
             "entity",
+            format!("activate&{orders}&event.created=on&legal_entity=us+"),
+            "count(*) = 8 from rowcast.activations",
+        ),
+        (
+            "activations",
+            format!("remove_activation&{orders}&word=created"),
+            "count(legal_entity) = 1 from rowcast.activations",
+        ),
+        (
+            "activations",
+            format!("deactivate&{orders}&word=created&legal_entity=us+"),
+            "not every(active) from rowcast.activations",
+        ),
+        (
+            "entity",
             format!("activate&{orders}&event.updated=on&watch=status,+amount"),
             "count(watch) = 1 from rowcast.activations",
         ),

@@ -287,6 +287,8 @@ fn what_azure_shows_is_taken_as_it_is() {
         "amqp1|sb://send@shop.servicebus.invalid|orders\neventgrid|eventgrid://t.westus2-1.eventgrid.azure.invalid/api/events|"
     );
 
+    db.sql("select rowcast.add_endpoint('g', 'https://teams.invalid/webhookb2/a@b/IncomingWebhook/c')");
+
     // The emulator's form of the string needs no TLS, so RabbitMQ can stand in.
     let (queue, broker) = (Broker::shared().queue(), Broker::shared());
     db.rowcast(&["endpoint", "remove", "g"]);
@@ -298,4 +300,29 @@ fn what_azure_shows_is_taken_as_it_is() {
     db.sql("insert into t values (1)");
     let _daemon = db.daemon();
     assert_eq!(db.events(&queue).len(), 1);
+}
+
+#[test]
+fn a_password_that_a_server_echoes_is_blanked_out() {
+    let server = WebServer::start(|_| 400.into());
+    let db = activated_for(&format!("https://u:hunter2@localhost:{}", server.port), json!({"ca_file": server.ca_file}));
+    let _daemon = db.daemon();
+    db.sql("insert into t values (1)");
+    db.until("exists (select from rowcast.errors where cause like '%Basic ***%')");
+}
+
+#[test]
+fn replayed_events_cannot_be_redirected_by_a_role_that_may_not_read_them() {
+    let db = activated_for("history:", json!({}));
+    db.sql(
+        "create table pairs (tenant int, id int, primary key (tenant, id)); select rowcast.activate('pairs', 'e'); insert into pairs values (1, 2);
+         select rowcast.add_endpoint('p', 'noop:'), rowcast.pause_endpoint('p'); create role ops; select rowcast.grant_privilege('ops', 'manage_endpoints')",
+    );
+    let _daemon = db.daemon();
+    db.settle();
+    assert_eq!(db.sql(r#"select rowcast.replay('p', key => '{"tenant": 1, "id": 2}'), rowcast.replay('p', key => '{"id":2,"tenant":1}')"#), "1|1");
+    assert_contains(
+        &db.refusal("set role ops; select rowcast.add_endpoint('p', 'stdout:')"),
+        &["may not read every row"],
+    );
 }

@@ -69,8 +69,11 @@ impl Endpoint for Listener {
                 Ok(link)
             };
             let link = self.server.any_host(attempt).await?;
-            let session = database::session(&self.database, "on").await?;
-            Ok(Box::new(Listening { listener: self.clone(), link, session }) as Box<dyn Connection>)
+            let listening =
+                Listening { listener: self.clone(), link, session: database::session(&self.database, "on").await? };
+            // A queue may drop a message that is delivered too often, so none is taken while the database would refuse it.
+            listening.receive(&[]).await?;
+            Ok(Box::new(listening) as Box<dyn Connection>)
         }
         .boxed()
     }

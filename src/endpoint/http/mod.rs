@@ -94,11 +94,9 @@ impl Http {
         let mut headers: Vec<_> =
             self.options.headers.iter().map(|(name, value)| (&**name, secrets.fill(value))).collect();
         let mut keys = Vec::new();
-        match (&self.server.user, secrets.password().unwrap_or_default()) {
+        match (secrets.basic(), secrets.password().unwrap_or_default()) {
             (_, key) if self.is_event_grid => headers.push(("aeg-sas-key", key.into())),
-            (Some(user), password) => {
-                headers.push(("authorization", format!("Basic {}", STANDARD.encode(format!("{user}:{password}")))));
-            }
+            (Some(login), _) => headers.push(("authorization", format!("Basic {login}"))),
             (None, signing) => keys = signing.split_whitespace().map(signing_key).collect::<Result<_, _>>()?,
         }
         let header = |(name, value): (&str, String)| {

@@ -5,6 +5,7 @@
 //! of order (a retry, a resend, a replay) goes through a publisher without a name, which the broker never filters.
 //! A publisher's id is used again only when nothing is unconfirmed, so no message can be stored after a lost one.
 
+mod answer;
 mod wire;
 
 use std::collections::{HashMap, HashSet};
@@ -20,12 +21,13 @@ use rabbitmq_stream_protocol::commands::delete_publisher::DeletePublisherCommand
 use rabbitmq_stream_protocol::commands::heart_beat::HeartBeatCommand;
 use rabbitmq_stream_protocol::commands::publish::PublishCommand;
 use rabbitmq_stream_protocol::types::PublishedMessage;
-use rabbitmq_stream_protocol::{ResponseCode, ResponseKind, message};
+use rabbitmq_stream_protocol::{ResponseCode, message};
 use serde::Deserialize;
 use tokio::sync::{Mutex, watch};
 use tokio::task::JoinSet;
 
-use self::wire::{Inbox, Outbox, Wire, refusal};
+use self::answer::Answer;
+use self::wire::{Inbox, Outbox, Wire};
 use super::address::{Headers, Properties, Property};
 use super::net::{Cut, Server};
 use super::{
@@ -103,19 +105,16 @@ struct Ledger {
 async fn read(mut inbox: Inbox, ledger: Arc<watch::Sender<Ledger>>) {
     let fault = loop {
         match inbox.next().await {
-            Ok(ResponseKind::PublishConfirm(confirm)) => ledger.send_modify(|ledger| {
-                confirm
-                    .publishing_ids
-                    .iter()
-                    .for_each(|&id| _ = ledger.unconfirmed.remove(&(confirm.publisher_id, id)));
-            }),
-            Ok(ResponseKind::PublishError(errors)) => {
-                let code = errors.publishing_errors.first().map(|error| &error.error_code);
-                break refusal("publish", code.unwrap_or(&ResponseCode::InternalError));
+            Ok(Answer::Confirmed { publisher, ids }) => {
+                ledger.send_modify(|ledger| {
+                    ids.into_iter().for_each(|id| _ = ledger.unconfirmed.remove(&(publisher, id)))
+                });
             }
-            Ok(ResponseKind::Generic(answer)) if !answer.is_ok() => break refusal("publish", answer.code()),
-            Ok(ResponseKind::MetadataUpdate(_)) => break Fault("the stream was deleted, or lost its leader".into()),
-            Ok(_) => {}
+            Ok(Answer::StreamChanged) => break Fault("the stream was deleted, or lost its leader".into()),
+            Ok(other) => match other.check("publish") {
+                Ok(()) => {}
+                Err(fault) => break fault,
+            },
             Err(fault) => break fault,
         }
     };

@@ -1,12 +1,13 @@
 //! A connection of the stream protocol: logging in, and declaring the stream.
 //!
-//! The frames are those of RabbitMQ's Rust client. Its connection is not used, because it cannot be cut while the
+//! The requests are encoded by RabbitMQ's Rust client. Its connection is not used, because it cannot be cut while the
 //! broker is frozen, ignores the frame limit, and brings a second TLS provider.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
-use rabbitmq_stream_protocol::codec::{Decoder, Encoder};
+use rabbitmq_stream_protocol::Request;
+use rabbitmq_stream_protocol::codec::Encoder;
 use rabbitmq_stream_protocol::commands::create_stream::CreateStreamCommand;
 use rabbitmq_stream_protocol::commands::create_super_stream::CreateSuperStreamCommand;
 use rabbitmq_stream_protocol::commands::declare_publisher::DeclarePublisherCommand;
@@ -17,9 +18,9 @@ use rabbitmq_stream_protocol::commands::sasl_authenticate::SaslAuthenticateComma
 use rabbitmq_stream_protocol::commands::sasl_handshake::SaslHandshakeCommand;
 use rabbitmq_stream_protocol::commands::superstream_partitions::SuperStreamPartitionsRequest;
 use rabbitmq_stream_protocol::commands::tune::TunesCommand;
-use rabbitmq_stream_protocol::{Request, Response, ResponseCode, ResponseKind};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, ReadHalf, WriteHalf};
 
+use super::answer::Answer;
 use crate::endpoint::net::{Cut, Host, Server, Transport};
 use crate::endpoint::{Fault, Secrets};
 
@@ -33,27 +34,27 @@ pub struct Inbox(BufReader<ReadHalf<Box<dyn Transport>>>);
 
 impl Inbox {
     /// The next frame that is not a heartbeat.
-    pub async fn next(&mut self) -> Result<ResponseKind, Fault> {
+    pub async fn next(&mut self) -> Result<Answer, Fault> {
         let silence = Duration::from_secs(2 * u64::from(HEARTBEAT_SECONDS) + 5);
         loop {
             let frame = tokio::time::timeout(silence, self.frame()).await;
             match frame.map_err(|_| Fault("the broker's heartbeats stopped".into()))?? {
-                ResponseKind::Heartbeat(_) => {}
-                ResponseKind::Close(_) => return Err(Fault("the broker closed the connection".into())),
+                Answer::Heartbeat => {}
+                Answer::Close => return Err(Fault("the broker closed the connection".into())),
                 frame => return Ok(frame),
             }
         }
     }
 
-    async fn frame(&mut self) -> Result<ResponseKind, Fault> {
+    async fn frame(&mut self) -> Result<Answer, Fault> {
         let closed = |error| Fault(format!("the broker closed the connection: {error}"));
         let length = self.0.read_u32().await.map_err(closed)? as usize;
         if length > MOST_ANSWER_BYTES {
             return Err(Fault(NOT_A_STREAM_PORT.into()));
         }
-        let mut frame = vec![0; 4 + length];
-        self.0.read_exact(&mut frame[4..]).await.map_err(closed)?;
-        Response::decode(&frame).map(|(_, response)| response.kind()).map_err(|_| Fault(NOT_A_STREAM_PORT.into()))
+        let mut frame = vec![0; length];
+        self.0.read_exact(&mut frame).await.map_err(closed)?;
+        Answer::decode(&frame).ok_or_else(|| Fault(NOT_A_STREAM_PORT.into()))
     }
 }
 
@@ -91,9 +92,11 @@ impl Wire {
         let login =
             format!("\0{}\0{}", server.user.as_deref().unwrap_or("guest"), secrets.password().unwrap_or("guest"));
         wire.require("log in", SaslAuthenticateCommand::new(0, "PLAIN".into(), login.into())).await?;
-        let ResponseKind::Tunes(tune) = wire.inbox.next().await? else { return Err(Fault(NOT_A_STREAM_PORT.into())) };
-        wire.frame_bytes = if tune.max_frame_size == 0 { i32::MAX as usize } else { tune.max_frame_size as usize };
-        wire.outbox.push(TunesCommand::new(tune.max_frame_size, HEARTBEAT_SECONDS.into()))?;
+        let Answer::Tune { frame_bytes } = wire.inbox.next().await? else {
+            return Err(Fault(NOT_A_STREAM_PORT.into()));
+        };
+        wire.frame_bytes = if frame_bytes == 0 { i32::MAX as usize } else { frame_bytes as usize };
+        wire.outbox.push(TunesCommand::new(frame_bytes, HEARTBEAT_SECONDS.into()))?;
         wire.require("open the vhost", OpenCommand::new(0, server.path().unwrap_or("/".into()))).await?;
         Ok(wire)
     }
@@ -116,11 +119,10 @@ impl Wire {
     }
 
     async fn super_stream(&mut self, name: &str, count: usize) -> Result<Vec<String>, Fault> {
-        if let ResponseKind::SuperStreamPartitions(found) =
-            self.ask(SuperStreamPartitionsRequest::new(0, name.into())).await?
-            && !found.streams.is_empty()
+        if let Answer::Partitions(streams) = self.ask(SuperStreamPartitionsRequest::new(0, name.into())).await?
+            && !streams.is_empty()
         {
-            return Ok(found.streams);
+            return Ok(streams);
         }
         let (streams, keys): (Vec<_>, _) =
             (0..count).map(|index| (format!("{name}-{index}"), index.to_string())).unzip();
@@ -129,21 +131,13 @@ impl Wire {
         self.require("create the super stream", create).await.map(|()| streams).map_err(advice)
     }
 
-    async fn ask(&mut self, request: impl Into<Request>) -> Result<ResponseKind, Fault> {
+    async fn ask(&mut self, request: impl Into<Request>) -> Result<Answer, Fault> {
         self.outbox.push(request)?;
         self.outbox.flush().await?;
         self.inbox.next().await
     }
 
     async fn require(&mut self, action: &str, request: impl Into<Request>) -> Result<(), Fault> {
-        match self.ask(request).await? {
-            ResponseKind::Generic(answer) if !answer.is_ok() => Err(refusal(action, answer.code())),
-            ResponseKind::Open(answer) if !answer.is_ok() => Err(refusal(action, answer.code())),
-            _ => Ok(()),
-        }
+        self.ask(request).await?.check(action)
     }
-}
-
-pub fn refusal(action: &str, code: &ResponseCode) -> Fault {
-    Fault(format!("cannot {action}: {code:?}"))
 }

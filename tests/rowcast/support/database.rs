@@ -6,8 +6,9 @@ use std::sync::Arc;
 use postgres::{Client, NoTls, SimpleQueryMessage};
 use serde_json::Value;
 
+use super::pki::Authority;
 use super::process::{Process, run};
-use super::server::program;
+use super::server::{give_to_server, program};
 use super::{Broker, Daemon, Postgres, Queue, eventually, patience};
 
 #[derive(Clone)]
@@ -104,6 +105,19 @@ impl Database {
     pub fn until(&self, condition: &str) {
         let mut session = self.session();
         eventually(condition, || session.sql(&format!("select {condition}")) == "t");
+    }
+
+    /// Makes the server use this certificate, and trust `authority` for clients.
+    pub fn serve_tls(&self, (certificate, key): (String, String), authority: &Authority) {
+        for (name, contents) in
+            [("data/server.crt", certificate), ("data/server.key", key), ("data/ca.crt", authority.pem())]
+        {
+            give_to_server(self.server.folder.write_private(name, &contents).as_ref());
+        }
+        self.sql("alter system set ssl = on");
+        self.sql("alter system set ssl_ca_file = 'ca.crt'");
+        self.server.stop();
+        self.server.resume();
     }
 
     pub fn version(&self) -> i64 {

@@ -75,6 +75,12 @@ impl Folder {
         std::fs::write(&path, contents).unwrap();
         path.to_str().unwrap().into()
     }
+
+    pub fn write_private(&self, name: &str, contents: &str) -> String {
+        let path = self.write(name, contents);
+        run(Command::new("chmod").args(["600", &path]));
+        path
+    }
 }
 
 /// A process in a group of its own, with its output in a file.

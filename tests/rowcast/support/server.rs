@@ -64,8 +64,13 @@ pub struct Postgres {
 impl Postgres {
     /// `settings` are lines for postgresql.conf.
     pub fn start(settings: &str) -> Self {
+        Self::start_from(&TEMPLATE, settings)
+    }
+
+    /// Starts a copy of a stopped server's files, slots included.
+    pub fn start_from(original: &Folder, settings: &str) -> Self {
         let folder = server_folder();
-        run(Command::new("cp").arg("-a").arg(TEMPLATE.path.join("data")).arg(&folder.path));
+        run(Command::new("cp").arg("-a").arg(original.path.join("data")).arg(&folder.path));
         Self::launch(folder, settings)
     }
 

@@ -17,6 +17,9 @@ use super::pki::Authority;
 use super::process::{Folder, free_port};
 use super::queue::RUNTIME;
 
+/// A success after which the request is not kept.
+pub const FORGET: u16 = 202;
+
 /// The whole answer to a plain HTTP request. `headers` are lines, and may name another host. A `form` makes it a POST.
 pub fn request(url: &str, headers: &[&str], form: Option<&str>) -> String {
     let (host, path) = url.trim_start_matches("http://").split_once('/').unwrap();
@@ -86,6 +89,7 @@ impl WebServer {
                 }
                 let mut quote = String::new();
                 match status {
+                    FORGET => {}
                     200..300 => kept.lock().unwrap().push(post),
                     _ => quote = format!("{} {:?}", post.target, post.headers),
                 }

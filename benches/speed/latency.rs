@@ -1,0 +1,80 @@
+//! From a commit to a consumer, and from a start to the first event.
+
+use crate::drain::Way;
+use crate::report::{Bench, case};
+use crate::rig::*;
+use crate::support::*;
+use crate::workloads::*;
+
+fn with_orders() -> (Database, Sink) {
+    let (db, sink) = (prepared(), Way::Plain.sink());
+    db.point("mq", &sink.0.url, &sink.0);
+    db.sql(&format!("{ORDERS}; select rowcast.activate('orders', 'mq')"));
+    (db, sink)
+}
+
+/// Commits 1,000 single rows a second, and times each from its `created_at` to a consumer.
+fn percentiles(db: &Database, queue: &Queue) -> [f64; 2] {
+    const WARM_UP: usize = 10_000;
+    const MEASURED: usize = 10_000;
+    db.until("exists (select from pg_stat_replication where state = 'streaming')");
+    let script = db.server.folder.write("insert.sql", insert_orders("orders", "1", "1").replace('\n', " "));
+    let _load = db.pgbench(&["-f", &script, "-M", "prepared", "-c", "4", "-R", "1000", "-T", "3600"]);
+    let mut milliseconds = Vec::new();
+    queue.consume(|message| {
+        let now = jiff::Timestamp::now();
+        let event: serde_json::Value = serde_json::from_slice(&message.data).unwrap();
+        let created_at = event.get("data").unwrap_or(&event["after"])["created_at"].as_str().unwrap();
+        milliseconds.push(now.duration_since(created_at.parse().unwrap()).as_secs_f64() * 1e3);
+        milliseconds.len() < WARM_UP + MEASURED
+    });
+    let measured = &mut milliseconds[WARM_UP..];
+    measured.sort_by(f64::total_cmp);
+    [measured[MEASURED / 2], measured[MEASURED * 99 / 100]]
+}
+
+pub fn commit_to_consumer(bench: &Bench) {
+    let beside = |waiting| {
+        let ((db, sink), elsewhere) = (with_orders(), Way::Plain.sink());
+        db.point("other", &elsewhere.0.url, &elsewhere.0);
+        db.sql("create table bulk (like orders including all); select rowcast.activate('bulk', 'other'), rowcast.set_limit(100, '1 s', 'bulk')");
+        write_orders(&db, "bulk", waiting, 1000);
+        let _daemon = db.daemon();
+        db.catch_up();
+        db.sql("checkpoint");
+        percentiles(&db, &sink.0)
+    };
+    let cases = vec![
+        case("Debezium", || {
+            let (db, sink) = with_orders();
+            add_peer_slot(&db);
+            let _peer = debezium(&db, &sink.0.url, &sink.0, &["poll.interval.ms=1"]);
+            percentiles(&db, &sink.0)
+        }),
+        case("rowcast", || beside(0)),
+        case("rowcast, beside a long backlog", || beside(bench.rows(1_000_000))),
+    ];
+    bench.table("latency", ["p50 ms", "p99 ms"], true, cases);
+}
+
+pub fn first_event(bench: &Bench) {
+    let time = |start: &dyn Fn(&Database, &Queue) -> Daemon| {
+        let (db, sink) = with_orders();
+        add_peer_slot(&db);
+        write_orders(&db, "orders", 1, 1);
+        db.sql("checkpoint");
+        let mut arrived = 0.0;
+        let started = std::time::Instant::now();
+        let _reader = start(&db, &sink.0);
+        sink.0.consume(|_| {
+            arrived = started.elapsed().as_secs_f64() * 1e3;
+            false
+        });
+        [arrived]
+    };
+    let cases = vec![
+        case("Debezium", || time(&|db, queue| debezium(db, &queue.url, queue, &[]))),
+        case("rowcast", || time(&|db, _| db.daemon())),
+    ];
+    bench.table("first event", ["ms from the start"], true, cases);
+}
