@@ -49,7 +49,26 @@ fn run_page(page: &str) {
 
 #[test]
 fn every_example_of_the_event_framework_works() {
-    for page in ["catalog", "entities", "versions", "business-events", "subscriptions", "roles", "delivery"] {
+    for page in ["catalog", "entities", "versions", "business-events", "subscriptions", "roles", "delivery", "backfill"] {
         run_page(page);
     }
+}
+
+/// `ROWCAST_TEST_INSTALLED` names the folder of another build to do it with.
+#[test]
+fn the_readme_s_commands_deliver_an_event() {
+    let (db, broker) = (Database::on(Postgres::start("")).sibling("shop", ""), Broker::shared());
+    db.sql(&format!("{SHOP}; insert into sales.orders values (1)"));
+    let readme = std::fs::read_to_string(in_repository("README.md")).unwrap();
+    let commands = readme.split_once("## Use").unwrap().1.split("```").nth(1).unwrap().trim_start_matches("sh");
+    let commands = (commands.replace("postgres://postgres@localhost/shop", &db.url).replace("=...", "=guest"))
+        .replace("app@mq", &format!("guest@127.0.0.1:{}", broker.port));
+    let built = std::path::Path::new(env!("CARGO_BIN_EXE_rowcast")).parent().unwrap();
+    let folder = std::env::var_os("ROWCAST_TEST_INSTALLED").unwrap_or(built.into());
+    let shell = Daemon::spawn(std::process::Command::new("/bin/sh").env_clear().env("PATH", folder).args(["-ec", &commands]));
+    shell.wait_for_log("has sent 1 rows");
+    db.sql("update sales.orders set status = 'paid'");
+    let events = db.events(&Queue { url: broker.url(), name: "erp".into() });
+    let names: Vec<_> = events.iter().map(|event| event["event"].as_str().unwrap()).collect();
+    assert_eq!(names, ["sales.orders.read", "sales.orders.backfilled", "sales.orders.updated"]);
 }
