@@ -62,7 +62,8 @@ struct Installation {
 fn installation(tables: usize) -> Installation {
     let db = prepared();
     create_tables(&db, tables);
-    repeat(&db, tables - 1, 1, "perform rowcast.activate('t' || n, 'mq')");
+    // As autovacuum would, in a database that grows less suddenly.
+    repeat(&db, tables - 1, 1, "if n % 2000 = 100 then analyze; end if; perform rowcast.activate('t' || n, 'mq')");
     db.sql(
         "create table idle (like orders including all); create role team; create function handle(jsonb) returns text return 'success';
          select rowcast.define_event('A.B.C', '{}'), rowcast.add_endpoint('spare', 'noop:')",
@@ -81,8 +82,12 @@ fn installation(tables: usize) -> Installation {
 
 pub fn each_interface(bench: &Bench) {
     let both = &LazyCell::new(|| [10, bench.rows(10_000)].map(installation));
-    // The first time warms the caches.
-    let twice = |work: &dyn Fn(&Installation)| both.each_ref().map(|it| [(); 2].map(|()| milliseconds(|| work(it)))[1]);
+    // The first time warms the caches, which matters only to what is quick.
+    let twice = |work: &dyn Fn(&Installation)| {
+        both.each_ref().map(|it| {
+            Some(milliseconds(|| work(it))).filter(|&first| first > 1000.0).unwrap_or_else(|| milliseconds(|| work(it)))
+        })
+    };
     let calls = CALLS.lines().map(|call| format!("select rowcast.{}", call.trim()));
     let statements = calls.chain(VIEWS.split(' ').map(|view| format!("select * from rowcast.{view}")));
     let statements = statements.map(|sql| {

@@ -1,5 +1,5 @@
 -- The entity's events that were asked for, in any letter case, or all of them.
-create or replace function rowcast._events(target bigint, given text[]) returns text[] language plpgsql stable as $$
+create or replace function rowcast._events(target bigint, given text[]) returns text[] language plpgsql stable set plan_cache_mode = force_generic_plan as $$
 declare
     known constant text[] := case when (select business from rowcast._entities where id = target)
         then array(select event from rowcast._business_events where entity_id = target order by event)

@@ -6,21 +6,23 @@ from (
     select t.entity || '.' || word as event, t.entity, t.category, 'data' as kind, t.description, t.owner, t.company_specific, t.versions,
            case when word <> 'truncated' then t.fields else '[]' end as fields, t.entity_id, word
     from (
-        select e.id as entity_id, coalesce(e.name, rowcast._default_name(n.nspname, c.relname)) as entity,
-               rowcast._category(coalesce(e.name, rowcast._default_name(n.nspname, c.relname)), e.category) as category,
-               (select description from pg_description where (objoid, classoid, objsubid) = (c.oid, c.tableoid, 0)) as description,
-               pg_get_userbyid(c.relowner) as owner, e.legal_entity_column is not null as company_specific,
-               (select coalesce(array_agg('v' || version order by version), '{v1}') from rowcast._versions where entity_id = e.id) as versions,
-               (select coalesce(json_agg(field), '[]') from (
-                    select attname as name, format_type(atttypid, atttypmod) as type, d.description as label
-                    from pg_attribute left join pg_description d on (objoid, classoid, objsubid) = (c.oid, c.tableoid, attnum)
-                    where attrelid = c.oid and attnum > 0 and not attisdropped and attname <> all (coalesce(e.excluded_columns, '{}'))
-                    order by attnum) field) as fields
+        select e.id as entity_id, named.entity, rowcast._category(named.entity, e.category) as category,
+               pg_get_userbyid(c.relowner) as owner, e.legal_entity_column is not null as company_specific, details.*
         from pg_class c
         join pg_namespace n on n.oid = c.relnamespace and n.nspname not in ('rowcast', 'information_schema')
         left join rowcast._entities e on e.relation = c.oid
+        cross join lateral (select coalesce(e.name, rowcast._default_name(n.nspname, c.relname))) named (entity)
+        -- Once for each table that is asked for, and not for each of its events.
+        cross join lateral (
+            select (select description from pg_description where (objoid, classoid, objsubid) = (c.oid, c.tableoid, 0)) as description,
+                   (select coalesce(array_agg('v' || version order by version), '{v1}') from rowcast._versions where entity_id = e.id) as versions,
+                   (select coalesce(json_agg(field), '[]') from (
+                        select attname as name, format_type(atttypid, atttypmod) as type, d.description as label
+                        from pg_attribute left join pg_description d on (objoid, classoid, objsubid) = (c.oid, c.tableoid, attnum)
+                        where attrelid = c.oid and attnum > 0 and not attisdropped and attname <> all (coalesce(e.excluded_columns, '{}'))
+                        order by attnum) field) as fields
+            offset 0) details
         where c.relkind in ('r', 'p') and c.relpersistence = 'p' and c.oid >= 16384 and (not c.relispartition or e.id is not null)
-        offset 0
     ) t, unnest('{created,updated,deleted,truncated}'::text[]) word
     union all
     select e.name || '.' || b.event, e.name, split_part(e.name, '.', 1), 'business', b.description, pg_get_userbyid(coalesce(b.owner, rowcast._installer())), b.company_specific,
@@ -160,7 +162,8 @@ declare
     found_event record;
     shape rowcast._versions;
 begin
-    select * into activation from rowcast.activations a where a.endpoint = endpoint and a.active and a.event = coalesce(event, a.event) order by a.event;
+    select * into activation from rowcast.activations a
+    where a.endpoint = endpoint and a.active and a.event = coalesce(event, a.event) order by a.event limit 1;
     event := coalesce(event, activation.event, 'rowcast.audit.test_endpoint');
     if jsonb_typeof(data) <> 'object' or octet_length(data::text) > 1048576 then
         perform rowcast._refuse('the payload is not a JSON object of at most 1 MB', 'Write it like {"id": 1}.');

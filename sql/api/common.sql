@@ -21,8 +21,8 @@ declare
     stack text;
 begin
     get diagnostics stack = pg_context;
-    return (select oid from pg_roles
-            where rolname = coalesce(nullif(current_setting('role'), 'none'), session_user) and strpos(stack, 'rowcast_handler_') = 0);
+    return case when strpos(stack, 'rowcast_handler_') = 0
+                then to_regrole(quote_ident(coalesce(nullif(current_setting('role'), 'none'), session_user))) end;
 end $$;
 
 create or replace function rowcast._installer() returns regrole language sql stable
@@ -47,7 +47,7 @@ return coalesce(
             and (not c.relrowsecurity or r.rolsuper or r.rolbypassrls
                  or (pg_has_role(r.oid, c.relowner, 'usage') and not c.relforcerowsecurity))
      from pg_class c, pg_roles r
-     where c.oid = relation and r.oid = rowcast._caller()),
+     where c.oid = relation and r.oid = (select rowcast._caller())),
     -- What was stored from a table that is gone belongs to the installer.
     rowcast._acts_as(rowcast._installer()));
 

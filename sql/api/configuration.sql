@@ -80,7 +80,7 @@ $$;
 
 -- `types` has each key's JSON types. With `open`, other keys are someone else's to check.
 create or replace function rowcast._check_section(section jsonb, types jsonb, required text[] default '{}', open boolean default false) returns void
-language plpgsql stable as $$
+language plpgsql stable set plan_cache_mode = force_generic_plan as $$
 declare
     known constant text[] := array(select jsonb_object_keys(types));
 begin
@@ -138,6 +138,7 @@ create or replace function rowcast._wanted_activations(section jsonb, entities j
 declare
     given record;
     wanted rowcast._activations;
+    events text[];
     event text;
 begin
     perform rowcast._check_section(section, '{"entity": "string", "endpoint": "string", "events": "array", "legal_entity": "string",
@@ -147,9 +148,10 @@ begin
     select rowcast._entity_id(coalesce(entities -> given.entity ->> 'table', given.entity)), rowcast._configured_id(given.endpoint), given.legal_entity,
            given.matching::jsonb, rowcast._version_number(given.version), coalesce(given.active, true)
     into wanted.entity_id, wanted.endpoint_id, wanted.legal_entity, wanted.matching, wanted.version, wanted.active;
-    foreach event in array rowcast._events(wanted.entity_id, given.events) loop
+    events := rowcast._events(wanted.entity_id, given.events);
+    foreach event in array events loop
         wanted.event := event;
-        wanted.watch := coalesce(case when event = 'updated' or 'updated' <> all (rowcast._events(wanted.entity_id, given.events)) then given.watch end, '{}');
+        wanted.watch := coalesce(case when event = 'updated' or 'updated' <> all (events) then given.watch end, '{}');
         return next wanted;
     end loop;
 end $$;
@@ -303,14 +305,16 @@ language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
     old_export constant jsonb := rowcast.export();
     old_secrets constant rowcast._passwords[] := array(select p from rowcast._passwords p);
+    new_export jsonb;
     changes jsonb;
 begin
     begin
         perform rowcast._apply(config, old_export, prune, dry_run);
+        new_export := rowcast.export();
         select jsonb_agg(changed order by place, name) into changes from (
             select place, case when was.value is null then 'add' when now.value is null then 'remove' else 'change' end as change,
                    kind, name, was.value as before, now.value as after
-            from rowcast._items(old_export) was full join rowcast._items(rowcast.export()::jsonb) now using (place, kind, name)
+            from rowcast._items(old_export) was full join rowcast._items(new_export) now using (place, kind, name)
             where was.value is distinct from now.value
             union all
             select 8, 'change', 'password', e.name, null, null

@@ -99,9 +99,9 @@ begin
         select qualified.name, found_table, array[qualified.nspname], array[qualified.relname]
         where not exists (select from rowcast._entities where relation = found_table)
         on conflict do nothing;
-        select * into entity from rowcast._entities e
-        where relation = found_table or (qualified.relname = any (table_names) and rowcast._usurper(e) = found_table)
-        order by relation = found_table desc nulls last limit 1;
+        select * into entity from (
+            select * from rowcast._entities where relation = found_table
+            union all select * from rowcast._entities e where qualified.relname = any (table_names) and rowcast._usurper(e) = found_table) either limit 1;
         if not found then
             perform rowcast._refuse(format('the name %s belongs to the entity of another table', qualified.name),
                 format('Rename that one: select rowcast.set_entity(%L, name => ''...'');', qualified.name), 'duplicate_object');

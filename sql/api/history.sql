@@ -41,12 +41,12 @@ returns setof rowcast._history language plpgsql stable set plan_cache_mode = for
 declare
     compact constant text := rowcast._row_key(key);
     entity constant bigint := (select id from rowcast._entities where name = event);
-    readable constant bigint[] := array(select id from rowcast._entities e where rowcast._may_read_entity(e.name, e.business, e.relation));
     endpoints constant bigint[] := array(select id from rowcast._endpoints where not removed);
 begin
     return query
     select distinct on (h.control_number) h.* from rowcast._history h
-    where (event is null or h.event = event or h.entity_id = entity) and h.entity_id = any (readable) and h.endpoint_id = any (endpoints)
+    where (event is null or h.event = event or h.entity_id = entity) and h.endpoint_id = any (endpoints)
+      and exists (select from rowcast._entities e where e.id = h.entity_id and rowcast._may_read_entity(e.name, e.business, e.relation))
       and (key is null or h.key in (left(key, 500), left(compact, 500)))
       and (correlation_id is null or h.correlation_id = left(correlation_id, 500))
       -- A control number is never below its commit time, so the key narrows the search.

@@ -17,12 +17,14 @@ language sql stable rows 2 as $$
 $$;
 
 -- A table and the partitioned tables above it.
-create or replace function rowcast._lineage(leaf regclass) returns oid[] language sql stable
-return array(select leaf::oid union select relid from pg_partition_ancestors(leaf));
+create or replace function rowcast._lineage(leaf regclass) returns oid[] language plpgsql stable as $$
+begin
+    return array(select leaf::oid union select relid from pg_partition_ancestors(leaf));
+end $$;
 
 -- The publications besides rowcast's that need a replica identity on the table.
 create or replace function rowcast._other_publications(leaf regclass)
-returns table (name name, has_column_list boolean, omits_generated boolean) language plpgsql stable as $$
+returns table (name name, has_column_list boolean, omits_generated boolean) language plpgsql stable set plan_cache_mode = force_generic_plan as $$
 declare
     lineage constant oid[] := rowcast._lineage(leaf);
 begin
@@ -94,7 +96,7 @@ end $$;
 
 -- The tables whose replica identity must change: to FULL, or back to their own.
 create or replace function rowcast._identity_changes(entity rowcast._entities, use_full boolean)
-returns table (relation regclass, to_full boolean) language plpgsql stable as $$
+returns table (relation regclass, to_full boolean) language plpgsql stable rows 2 as $$
 begin
     return query
     with wanted as (select t.relation, t.identity from rowcast._tree(entity.relation) t where use_full)

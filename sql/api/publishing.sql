@@ -13,7 +13,8 @@ create or replace function rowcast._is_active(entity_id bigint) returns boolean 
 return exists (select from rowcast._activations a where a.entity_id = _is_active.entity_id and active);
 
 -- Another table that now has a name which the entity's table had.
-create or replace function rowcast._usurper(entity rowcast._entities) returns regclass language plpgsql stable as $$
+-- Here and elsewhere a generic plan is forced, because a query on an array would be planned again at each call.
+create or replace function rowcast._usurper(entity rowcast._entities) returns regclass language plpgsql stable set plan_cache_mode = force_generic_plan as $$
 begin
     return (select c.oid from unnest(entity.table_schemas, entity.table_names) had (schema, name)
             join pg_namespace n on n.nspname = had.schema
@@ -21,7 +22,8 @@ begin
             where c.relkind in ('r', 'p') and c.oid is distinct from entity.relation limit 1);
 end $$;
 
-create or replace function rowcast._new_name(entity rowcast._entities) returns table (schema name, name name) language plpgsql stable as $$
+create or replace function rowcast._new_name(entity rowcast._entities) returns table (schema name, name name)
+language plpgsql stable set plan_cache_mode = force_generic_plan as $$
 begin
     return query select n.nspname, c.relname from pg_class c join pg_namespace n on n.oid = c.relnamespace where c.oid = entity.relation
     except select * from unnest(entity.table_schemas, entity.table_names);

@@ -25,7 +25,7 @@ begin
 end $$;
 
 -- The excluded columns, under their given and their present names. A partition has those of the tables above it too.
-create or replace function rowcast._hidden_columns(entity rowcast._entities) returns name[] language plpgsql stable as $$
+create or replace function rowcast._hidden_columns(entity rowcast._entities) returns name[] language plpgsql stable set plan_cache_mode = force_generic_plan as $$
 declare
     lineage constant regclass[] := rowcast._lineage(entity.relation);
 begin
@@ -34,7 +34,7 @@ begin
 end $$;
 
 -- The fields that the table's columns give now.
-create or replace function rowcast._table_fields(entity rowcast._entities) returns jsonb language plpgsql stable as $$
+create or replace function rowcast._table_fields(entity rowcast._entities) returns jsonb language plpgsql stable set plan_cache_mode = force_generic_plan as $$
 declare
     hidden constant name[] := rowcast._hidden_columns(entity);
 begin

@@ -90,8 +90,13 @@ pub fn label(name: &str) -> Box<[u8]> {
 }
 
 pub fn write_string(out: &mut Vec<u8>, text: &str) {
-    // Writing a string to a vector cannot fail.
-    let _ = serde_json::to_writer(out, text);
+    // A fold has no early exit, so it is vectorised, and most text needs no escaping.
+    if text.bytes().fold(false, |found, byte| found | (byte < b' ') | (byte == b'"') | (byte == b'\\')) {
+        // Writing a string to a vector cannot fail.
+        let _ = serde_json::to_writer(out, text);
+    } else {
+        [b"\"", text.as_bytes(), b"\""].into_iter().for_each(|part| out.extend_from_slice(part));
+    }
 }
 
 /// False if the value's bytes were not UTF-8.

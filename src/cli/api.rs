@@ -3,11 +3,11 @@
 use std::io::{self, BufWriter, Write};
 
 use futures_util::TryStreamExt;
+use serde_json::value::RawValue;
 
-use super::{Outcome, output};
+use super::{Failure, Outcome, output};
 use crate::postgres::{Error, Result, Settings};
-use crate::store::api::Api as Calls;
-pub use crate::store::api::Texts;
+use crate::store::api::{Api as Calls, Texts};
 
 pub struct Api {
     calls: Calls,
@@ -27,6 +27,10 @@ impl Api {
         Ok(Self { calls: Calls::connect(settings).await?, json })
     }
 
+    pub async fn object(&self, query: &str, arguments: &Texts<'_>) -> Outcome<Box<RawValue>> {
+        self.objects(query, arguments).await?.pop().ok_or_else(|| Failure::Message("there is no such entry".into()))
+    }
+
     pub async fn list(&self, query: &str, arguments: &Texts<'_>) -> Outcome {
         let objects = self.objects(query, arguments).await?;
         Ok(if self.json { output::json(&objects) } else { output::table(&objects) }?)
@@ -38,8 +42,7 @@ impl Api {
         let mut rows = std::pin::pin!(rows);
         let mut out = BufWriter::new(io::stdout());
         while let Some(row) = rows.try_next().await.map_err(Error::from)? {
-            let hidden =
-                || super::Failure::Message("some events are from a table that this role may not read in full".into());
+            let hidden = || Failure::Message("some events are from a table that this role may not read in full".into());
             writeln!(out, "{}", row.try_get::<_, Option<&str>>(0).map_err(Error::from)?.ok_or_else(hidden)?)?;
         }
         Ok(out.flush()?)

@@ -1,12 +1,17 @@
+//! The commands. Those with commands of their own are defined beside what they do.
+
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Parser, Subcommand, ValueEnum};
 use jiff::SignedDuration;
 use tracing::Level;
 
 use super::backfill::BackfillArguments;
+use super::configure::{Activation, LimitCommand, SettingCommand};
 use super::endpoints::{EndpointCommand, HistoryCommand, ListenerCommand};
 use super::framework::FrameworkCommand;
+use super::setup::Answer;
+use super::stored::{BacklogCommand, ErrorsCommand};
 
 /// Turns PostgreSQL changes into events with control numbers, and publishes them to RabbitMQ.
 #[derive(Parser)]
@@ -168,156 +173,6 @@ pub enum Command {
         #[arg(long)]
         discard: bool,
     },
-}
-
-#[derive(Args)]
-#[group(multiple = false)]
-pub struct Answer {
-    /// Go on, although changes may be missing
-    #[arg(long)]
-    pub accept_gap: bool,
-    /// This is the system that consumers follow, restored or moved: accept the gap and keep sending
-    #[arg(long)]
-    pub same_system: bool,
-    /// This is a copy, and the original lives on: forget endpoints, activations and stored events
-    #[arg(long)]
-    pub clone: bool,
-}
-
-#[derive(Args)]
-pub struct Activation {
-    /// schema.table, or an entity's name
-    pub table: String,
-    pub endpoint: String,
-    /// Some of its events, such as created,deleted; by default all
-    #[arg(long)]
-    pub events: Option<String>,
-    /// Only this legal entity's rows
-    #[arg(long)]
-    pub legal_entity: Option<String>,
-}
-
-#[derive(Args)]
-pub struct Scope {
-    /// Only this entity
-    #[arg(long)]
-    pub entity: Option<String>,
-    /// Only this endpoint
-    #[arg(long)]
-    pub endpoint: Option<String>,
-}
-
-#[derive(Subcommand)]
-pub enum LimitCommand {
-    /// Allow at most EVENTS in any window of length PER
-    #[command(allow_negative_numbers = true)]
-    Set {
-        events: i64,
-        /// Such as 1s or '5 minutes'
-        per: String,
-        #[command(flatten)]
-        scope: Scope,
-        /// delay holds the excess back; warn sends it and reports the crossing
-        #[arg(long, default_value = "delay")]
-        mode: String,
-    },
-    /// Remove a scope's limit with the window PER, or all of its limits
-    Remove {
-        per: Option<String>,
-        #[command(flatten)]
-        scope: Scope,
-    },
-    /// List limits and their use
-    List,
-}
-
-#[derive(Subcommand)]
-pub enum SettingCommand {
-    /// Set a value for all endpoints, or one
-    #[command(allow_negative_numbers = true)]
-    Set {
-        name: String,
-        value: String,
-        #[arg(long)]
-        endpoint: Option<String>,
-    },
-    /// Go back to the default, or for one endpoint to the shared value
-    Reset {
-        name: String,
-        #[arg(long)]
-        endpoint: Option<String>,
-    },
-    /// List settings
-    List,
-}
-
-#[derive(Subcommand)]
-pub enum BacklogCommand {
-    /// List waiting events, oldest first in each lane
-    List {
-        #[command(flatten)]
-        scope: Scope,
-        #[arg(long, default_value_t = 100)]
-        limit: u32,
-    },
-    /// Print waiting events as JSON lines
-    Download(Scope),
-    /// Lose an endpoint's waiting events
-    Discard {
-        endpoint: String,
-        /// Only this entity's
-        #[arg(long)]
-        entity: Option<String>,
-    },
-}
-
-#[derive(Args)]
-pub struct ErrorFilter {
-    /// Only these entries
-    pub ids: Vec<i64>,
-    #[command(flatten)]
-    pub scope: Scope,
-    /// Only this event, such as sales.orders.created
-    #[arg(long)]
-    pub event: Option<String>,
-    /// Only causes that contain this text
-    #[arg(long)]
-    pub cause: Option<String>,
-}
-
-#[derive(Args)]
-#[command(group(clap::ArgGroup::new("which").required(true).multiple(true).args(["all", "ids", "entity", "endpoint", "event", "cause"])))]
-pub struct ErrorChoice {
-    #[command(flatten)]
-    pub filter: ErrorFilter,
-    /// Every entry
-    #[arg(long)]
-    all: bool,
-}
-
-#[derive(Subcommand)]
-pub enum ErrorsCommand {
-    /// List entries, oldest first
-    List {
-        #[command(flatten)]
-        filter: ErrorFilter,
-        #[arg(long, default_value_t = 100)]
-        limit: u32,
-    },
-    /// Show one entry with its event
-    Show { id: i64 },
-    /// Print the events as JSON lines
-    Download(ErrorFilter),
-    /// Send events again, with their control numbers
-    Resend {
-        #[command(flatten)]
-        choice: ErrorChoice,
-        /// To this endpoint instead of their own
-        #[arg(long, value_name = "ENDPOINT")]
-        to: Option<String>,
-    },
-    /// Lose events
-    Discard(ErrorChoice),
 }
 
 fn duration(text: &str) -> Result<SignedDuration, String> {

@@ -72,9 +72,9 @@ struct State {
 
 async fn follow(api: &Api, id: i64) -> Outcome {
     let (bar, mut said) = (output::bar("{bar:30} {human_pos} of about {human_len} rows{msg}"), None);
-    let query = format!("select to_json(b)::text from rowcast.backfills b where id = {id}");
+    let query = format!("select * from rowcast.backfills where id = {id}");
     loop {
-        let now: State = serde_json::from_str(&api.value::<String>(&query, &[]).await?)?;
+        let now: State = serde_json::from_str(api.object(&query, &[]).await?.get())?;
         if !matches!(&*now.state, "running" | "queued") {
             bar.finish_and_clear();
             let cause = now.reason.map(|reason| format!(": {reason}\n  It is tried again until it is cancelled."));

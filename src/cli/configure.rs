@@ -1,8 +1,76 @@
 //! Commands that change activations, limits and settings.
 
+use clap::{Args, Subcommand};
+
 use super::api::Api;
-use super::arguments::{Activation, LimitCommand, Scope, SettingCommand};
 use super::{Outcome, output};
+
+#[derive(Args)]
+pub struct Activation {
+    /// schema.table, or an entity's name
+    pub table: String,
+    pub endpoint: String,
+    /// Some of its events, such as created,deleted; by default all
+    #[arg(long)]
+    pub events: Option<String>,
+    /// Only this legal entity's rows
+    #[arg(long)]
+    pub legal_entity: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Scope {
+    /// Only this entity
+    #[arg(long)]
+    pub entity: Option<String>,
+    /// Only this endpoint
+    #[arg(long)]
+    pub endpoint: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum LimitCommand {
+    /// Allow at most EVENTS in any window of length PER
+    #[command(allow_negative_numbers = true)]
+    Set {
+        events: i64,
+        /// Such as 1s or '5 minutes'
+        per: String,
+        #[command(flatten)]
+        scope: Scope,
+        /// delay holds the excess back; warn sends it and reports the crossing
+        #[arg(long, default_value = "delay")]
+        mode: String,
+    },
+    /// Remove a scope's limit with the window PER, or all of its limits
+    Remove {
+        per: Option<String>,
+        #[command(flatten)]
+        scope: Scope,
+    },
+    /// List limits and their use
+    List,
+}
+
+#[derive(Subcommand)]
+pub enum SettingCommand {
+    /// Set a value for all endpoints, or one
+    #[command(allow_negative_numbers = true)]
+    Set {
+        name: String,
+        value: String,
+        #[arg(long)]
+        endpoint: Option<String>,
+    },
+    /// Go back to the default, or for one endpoint to the shared value
+    Reset {
+        name: String,
+        #[arg(long)]
+        endpoint: Option<String>,
+    },
+    /// List settings
+    List,
+}
 
 pub async fn activate(api: &Api, activation: Activation, [matching, watch, version]: [Option<String>; 3]) -> Outcome {
     let Activation { table, endpoint, events, legal_entity } = activation;

@@ -1,4 +1,4 @@
-//! Commands for whoever is on call: status, waiting for delivery, the backlog and the error log.
+//! Commands for whoever is on call: status, doctor, and waiting for delivery.
 
 use std::time::{Duration, Instant};
 
@@ -8,17 +8,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
-use super::api::{Api, Texts};
-use super::arguments::{BacklogCommand, ErrorFilter, ErrorsCommand, Scope};
+use super::api::Api;
 use super::{Failure, Outcome, output};
 use crate::doctor::{self, Finding};
 use crate::postgres::Settings;
-
-const IN_SCOPE: &str = "($1 is null or entity = $1) and ($2 is null or endpoint = $2)";
-
-async fn one(api: &Api, query: &str, arguments: &Texts<'_>) -> Outcome<Box<RawValue>> {
-    api.objects(query, arguments).await?.pop().ok_or_else(|| Failure::Message("there is no such entry".into()))
-}
 
 fn parse<T: DeserializeOwned>(object: &RawValue) -> Outcome<T> {
     Ok(serde_json::from_str(object.get())?)
@@ -44,7 +37,7 @@ struct Status {
 pub async fn status(api: &Api) -> Outcome {
     let query = "select *, array(select to_json(l) from (select endpoint, entity, state, reason, waiting, oldest_age, time_to_drain \
         from rowcast.lanes order by state = 'ready', endpoint, entity) l) as lanes from rowcast.status";
-    let object = one(api, query, &[]).await?;
+    let object = api.object(query, &[]).await?;
     let status: Status = parse(&object)?;
     if api.json {
         output::json(&object)?;
@@ -108,7 +101,7 @@ pub async fn wait(api: &Api, timeout: SignedDuration) -> Outcome {
     loop {
         let asked = Instant::now();
         let query = "select * from rowcast._progress($1::pg_lsn, $2::bigint)";
-        let progress: Progress = parse(&one(api, query, &[mark.as_deref(), through.as_deref()]).await?)?;
+        let progress: Progress = parse(&api.object(query, &[mark.as_deref(), through.as_deref()]).await?)?;
         let (left, state) = match progress.through {
             None => (progress.unread_bytes, format!("{} of WAL to read", HumanBytes(progress.unread_bytes))),
             Some(_) => (progress.waiting, format!("{} events waiting", progress.waiting)),
@@ -136,62 +129,4 @@ pub async fn wait(api: &Api, timeout: SignedDuration) -> Outcome {
         through = progress.through.map(|number| number.to_string());
         tokio::time::sleep(Duration::from_millis(50).max(asked.elapsed() * 4)).await;
     }
-}
-
-pub async fn backlog(api: &Api, command: BacklogCommand) -> Outcome {
-    match command {
-        BacklogCommand::List { scope: Scope { entity, endpoint }, limit } => {
-            let query = format!(
-                "select endpoint, control_number, event, legal_entity, stored_at from rowcast.backlog where {IN_SCOPE} limit {limit}"
-            );
-            api.list(&query, &[entity.as_deref(), endpoint.as_deref()]).await
-        }
-        BacklogCommand::Download(Scope { entity, endpoint }) => {
-            api.download(
-                &format!("select payload from rowcast.backlog where {IN_SCOPE}"),
-                &[entity.as_deref(), endpoint.as_deref()],
-            )
-            .await
-        }
-        BacklogCommand::Discard { endpoint, entity } => {
-            let discarded = api
-                .value::<i64>("select rowcast.discard_backlog($1, $2)", &[Some(&endpoint), entity.as_deref()])
-                .await?;
-            Ok(output::say(&format!("Events discarded: {discarded}"))?)
-        }
-    }
-}
-
-pub async fn errors(api: &Api, command: ErrorsCommand) -> Outcome {
-    let chosen = format!(
-        "from rowcast.errors where {IN_SCOPE} and ($3 is null or event = $3) and ($4 is null or strpos(lower(cause), lower($4)) > 0) \
-         and ($5 = '' or id = any (string_to_array($5, ',')::bigint[])) order by id"
-    );
-    let (filter, to) = match &command {
-        ErrorsCommand::Show { id } => {
-            let entry =
-                one(api, "select * from rowcast.errors where id = $1::bigint", &[Some(&id.to_string())]).await?;
-            return Ok(if api.json { output::json(&entry) } else { output::record(&entry) }?);
-        }
-        ErrorsCommand::List { filter, .. } | ErrorsCommand::Download(filter) => (filter, None),
-        ErrorsCommand::Resend { choice, to } => (&choice.filter, to.as_deref()),
-        ErrorsCommand::Discard(choice) => (&choice.filter, None),
-    };
-    let ErrorFilter { ids, scope, event, cause } = filter;
-    let ids = ids.iter().map(i64::to_string).collect::<Vec<_>>().join(",");
-    let arguments =
-        [scope.entity.as_deref(), scope.endpoint.as_deref(), event.as_deref(), cause.as_deref(), Some(&ids), to];
-    let (done, call) = match command {
-        ErrorsCommand::List { limit, .. } => {
-            let columns =
-                "id, endpoint, event, control_number, state, attempts, first_attempt_at, last_attempt_at, cause";
-            return api.list(&format!("select {columns} {chosen} limit {limit}"), &arguments).await;
-        }
-        ErrorsCommand::Resend { .. } => {
-            ("queued to be resent", format!("select rowcast.resend(array(select id {chosen}), $6)"))
-        }
-        ErrorsCommand::Discard(_) => ("discarded", format!("select rowcast.discard(array(select id {chosen}))")),
-        _ => return api.download(&format!("select payload {chosen}"), &arguments).await,
-    };
-    Ok(output::say(&format!("Events {done}: {}", api.value::<i64>(&call, &arguments).await?))?)
 }

@@ -11,6 +11,7 @@ mod inspect;
 mod logging;
 mod output;
 mod setup;
+mod stored;
 mod tail;
 
 use std::io::{self, Write};
@@ -119,8 +120,8 @@ async fn execute(Arguments { database, json, command, .. }: Arguments) -> Outcom
         Command::Status => inspect::status(&api().await?).await,
         Command::Wait { timeout } => inspect::wait(&api().await?, timeout).await,
         Command::Lanes => api().await?.list("select * from rowcast.lanes order by endpoint, entity", &[]).await,
-        Command::Backlog(command) => inspect::backlog(&api().await?, command).await,
-        Command::Errors(command) => inspect::errors(&api().await?, command).await,
+        Command::Backlog(command) => stored::backlog(&api().await?, command).await,
+        Command::Errors(command) => stored::errors(&api().await?, command).await,
         Command::Endpoint(command) => endpoints::endpoint(&api().await?, command).await,
         Command::Listener(command) => endpoints::listener(&api().await?, command).await,
         Command::History(command) => endpoints::history(&api().await?, command).await,

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use clap::Args;
+
 use super::api::Api;
-use super::arguments::Answer;
 use super::{Outcome, output};
 use crate::endpoint;
 use crate::postgres::{Error, Result, Session, Settings};
@@ -21,6 +22,20 @@ pub async fn init(settings: &Settings, source: Option<String>) -> Outcome {
     naming_blockers(&api.session, api.call("select rowcast.create_slot()", &[])).await?;
     api.call("select rowcast._refuse(message, remedy) from rowcast._breaks", &[]).await?;
     Ok(output::say(&format!("rowcast is installed in database {}.", settings.database))?)
+}
+
+#[derive(Args)]
+#[group(multiple = false)]
+pub struct Answer {
+    /// Go on, although changes may be missing
+    #[arg(long)]
+    pub accept_gap: bool,
+    /// This is the system that consumers follow, restored or moved: accept the gap and keep sending
+    #[arg(long)]
+    pub same_system: bool,
+    /// This is a copy, and the original lives on: forget endpoints, activations and stored events
+    #[arg(long)]
+    pub clone: bool,
 }
 
 pub async fn recover(api: &Api, answer: &Answer, above: Option<i64>, backfill: bool) -> Outcome {

@@ -40,8 +40,7 @@ pub struct Console {
 impl Console {
     pub async fn open(settings: Settings, port: u16) -> Result<Self> {
         let idle = Mutex::new(vec![Api::connect(&settings).await?]);
-        let busy =
-            |error| Error::Configuration(format!("cannot listen on port {port}: {error}\n  Give another --port."));
+        let busy = |error| Error::Busy(format!("cannot listen on port {port}: {error}\n  Give another --port."));
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await.map_err(busy)?;
         let token = Token::random()?;
         let url = format!("http://{}/{token}/overview", listener.local_addr()?);

@@ -1,5 +1,6 @@
 //! `/metrics` and `/healthz`. They have a session of their own, so a scrape never delays the leader's.
 
+use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,13 +27,13 @@ struct Monitor {
 }
 
 pub async fn start(address: &str, settings: Settings, metrics: Arc<Metrics>) -> Result<()> {
-    let remedy = "Give --listen a free address and port, such as 127.0.0.1:9464.";
-    let listener = TcpListener::bind(address).await.map_err(|error| match error.kind() {
-        // These pass: the last process may still be exiting, or the network still coming up.
-        std::io::ErrorKind::AddrInUse | std::io::ErrorKind::AddrNotAvailable => {
-            Error::Halted(format!("cannot listen on {address}: {error}\n  {remedy}"))
-        }
-        _ => Error::Configuration(format!("cannot listen on {address}: {error}\n  {remedy}")),
+    let listener = TcpListener::bind(address).await.map_err(|error| {
+        // The last process may still be exiting, or the network still coming up.
+        let passes = matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::AddrNotAvailable);
+        let message = format!(
+            "cannot listen on {address}: {error}\n  Give --listen a free address and port, such as 127.0.0.1:9464."
+        );
+        if passes { Error::Busy(message) } else { Error::Configuration(message) }
     })?;
     let monitor = Arc::new(Monitor { settings, metrics, store: Mutex::default() });
     let routes = Router::new().route("/metrics", get(scrape)).route("/healthz", get(health)).with_state(monitor);

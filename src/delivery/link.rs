@@ -3,11 +3,15 @@
 use crate::model::{EndpointId, Micros, SECOND};
 use crate::store::{EndpointRecord, OutletRecord};
 
+/// Shared among the endpoints that are busy, down to the least.
 const MOST_BYTES_IN_FLIGHT: usize = 4 << 20;
+const LEAST_SHARE: usize = 512 << 10;
 
 #[derive(Debug, Default)]
 pub struct Link {
     pub name: String,
+    /// How many other endpoints were busy at the last save.
+    pub rivals: usize,
     /// Zero while the endpoint is paused, removed or not known yet.
     max_in_flight: usize,
     /// After a fault: starts at one and doubles, so that an endpoint that keeps failing is sent few repeats.
@@ -79,7 +83,11 @@ impl Link {
     }
 
     pub fn has_room_for_bytes(&self) -> bool {
-        self.bytes_in_flight < MOST_BYTES_IN_FLIGHT
+        self.bytes_in_flight < self.share_of(MOST_BYTES_IN_FLIGHT)
+    }
+
+    pub fn share_of(&self, bytes: usize) -> usize {
+        (bytes / (1 + self.rivals)).max(LEAST_SHARE)
     }
 
     pub fn sent(&mut self, bytes: usize, now: Micros) {

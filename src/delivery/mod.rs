@@ -100,9 +100,12 @@ impl Delivery {
     }
 
     pub fn has_room(&self) -> bool {
-        let has_room =
-            |outlet: &Outlet| outlet.unsettled_bytes < MOST_UNSETTLED_BYTES && outlet.bytes_to_save < WORTH_A_SAVE;
-        self.stored_since < self.storage_left && self.outlets.values().all(has_room)
+        let has_room = |outlet: &Outlet| outlet.unsettled_bytes < MOST_UNSETTLED_BYTES;
+        self.stored_since < self.storage_left && !self.has_much_to_save() && self.outlets.values().all(has_room)
+    }
+
+    fn has_much_to_save(&self) -> bool {
+        self.outlets.values().map(|outlet| outlet.bytes_to_save).sum::<usize>() >= WORTH_A_SAVE
     }
 
     /// Whether the budget may have run out since the last orders, which only new ones can tell.
@@ -168,31 +171,34 @@ impl Delivery {
     }
 
     pub fn wants_save(&self) -> bool {
-        self.outlets.values().any(|outlet| outlet.bytes_to_save >= WORTH_A_SAVE || outlet.retries_wait_for_save())
+        self.has_much_to_save() || self.outlets.values().any(Outlet::retries_wait_for_save)
     }
 
     pub fn take_save(&mut self, now: Micros) -> Save {
-        self.save(now, now - STALL)
+        // When many endpoints stall together, they take a save each.
+        self.save(now, |save| if save.bytes() < MOST_UNSETTLED_BYTES { now - STALL } else { Micros::MIN })
     }
 
     /// A replay does not bring a backfill's events again, so those still in memory go to the backlog.
     pub fn take_last_save(&mut self, now: Micros) -> Save {
-        self.save(now, if self.progress.is_empty() { now - STALL } else { now })
+        let stalled_since = if self.progress.is_empty() { now - STALL } else { now };
+        self.save(now, |_| stalled_since)
     }
 
-    fn save(&mut self, now: Micros, stalled_since: Micros) -> Save {
+    fn save(&mut self, now: Micros, stalled_since: impl Fn(&Save) -> Micros) -> Save {
         let mut save = Save { traffic: self.traffic.take(), ..Save::default() };
-        let unsettled = self.outlets.values_mut().filter_map(|outlet| outlet.spill(&mut save, stalled_since)).min();
+        let busy = self.outlets.values().filter(|outlet| !outlet.is_idle()).count();
+        let spill = |outlet: &mut Outlet| {
+            outlet.link.rivals = busy - usize::from(!outlet.is_idle());
+            let stalled_since = stalled_since(&save);
+            outlet.spill(&mut save, stalled_since)
+        };
+        let unsettled = self.outlets.values_mut().filter_map(spill).min();
         for progress in self.progress.extract_if(.., |it| unsettled.is_none_or(|oldest| it.through < oldest)) {
             save.backfills.retain(|earlier| earlier.id != progress.id);
             save.backfills.push(progress);
         }
-        let bytes = save
-            .batches
-            .iter()
-            .map(|batch| batch.payload.len())
-            .chain(save.failures.iter().map(|failure| failure.event.weight()));
-        self.stored_since += bytes.sum::<usize>() as i64;
+        self.stored_since += save.bytes() as i64;
         let settled =
             self.boundaries.partition_point(|boundary| unsettled.is_none_or(|oldest| boundary.control_number < oldest));
         save.checkpoint = self.boundaries.drain(..settled).next_back();

@@ -19,7 +19,7 @@ use crate::store::{Failure, LaneRecord, Limit, Retried, Save, WindowRecord};
 
 /// Enough for lapin to write in large pieces, and few enough to keep several batches in flight.
 const BATCH: usize = 1024;
-/// Memory for the stored events of all waiting lanes, and of any one.
+/// Memory for the stored events of all busy endpoints' waiting lanes, and of any one.
 const LOADED_BYTES: usize = 8 << 20;
 const LOADED_BYTES_PER_LANE: usize = 3 << 20;
 
@@ -355,7 +355,7 @@ impl Outlet {
     }
 
     fn allowance(&self) -> usize {
-        (LOADED_BYTES / self.turns.len().max(1)).min(LOADED_BYTES_PER_LANE)
+        (self.link.share_of(LOADED_BYTES) / self.turns.len().max(1)).min(LOADED_BYTES_PER_LANE)
     }
 
     /// Moves the events of waiting and stalled lanes into `save`, and returns the oldest that stays unsettled.

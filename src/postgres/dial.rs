@@ -24,6 +24,10 @@ pub struct Server {
 }
 
 impl Server {
+    pub fn is_tcp(&self) -> bool {
+        self.address.is_some()
+    }
+
     /// Settings that reach this server and no other.
     pub fn pinned(&self, settings: &Settings) -> Settings {
         let host = Host { address: self.address.map(|address| address.ip().to_string()), ..self.host.clone() };

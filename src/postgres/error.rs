@@ -11,6 +11,9 @@ pub enum Error {
     /// Wrong as given: trying again cannot help.
     #[error("{0}")]
     Configuration(String),
+    /// Something that is needed is in use, and may be free soon.
+    #[error("{0}")]
+    Busy(String),
     #[error("cannot connect to PostgreSQL: {0}")]
     Unreachable(String),
     #[error("{0}")]

@@ -138,6 +138,12 @@ pub struct Traffic {
 }
 
 impl Save {
+    /// What it adds to the backlog and the error log, before compression.
+    pub fn bytes(&self) -> usize {
+        let batches = self.batches.iter().map(|batch| batch.payload.len());
+        batches.chain(self.failures.iter().map(|failure| failure.event.weight())).sum()
+    }
+
     pub fn is_empty(&self) -> bool {
         let Self { checkpoint, lanes, batches, failures, retried, windows, outlets, backfills, traffic } = self;
         let lengths =

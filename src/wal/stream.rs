@@ -21,6 +21,10 @@ const STATUSES_PER_PING: u32 = 10;
 const SILENCE_LIMIT: Duration = Duration::from_secs(45);
 /// A transaction that reaches us this long after its commit means that more are queued behind it.
 const BEHIND: Micros = 20 * MILLISECOND;
+/// The walsender writes each message separately. While its reader looks away, TCP joins them into large segments,
+/// which doubles its speed. A Unix socket only queues them, and is full after a millisecond.
+const TCP_NAP: Duration = Duration::from_millis(20);
+const UNIX_NAP: Duration = Duration::from_millis(1);
 
 pub enum Item {
     /// One pgoutput message.
@@ -39,6 +43,7 @@ pub struct Stream {
     status: AbortHandle,
     last_read_was_short: bool,
     behind: bool,
+    nap: Duration,
 }
 
 impl Stream {
@@ -46,16 +51,16 @@ impl Stream {
         Connection { transport, inbox, pid, charset }: Connection,
         durable: watch::Receiver<Lsn>,
     ) -> Self {
+        let nap = if transport.server.is_tcp() { TCP_NAP } else { UNIX_NAP };
         let (socket, writer) = tokio::io::split(transport);
         let status = tokio::spawn(send_status(writer, durable)).abort_handle();
-        Self { pid, charset, socket, inbox, status, last_read_was_short: false, behind: false }
+        Self { pid, charset, socket, inbox, status, last_read_was_short: false, behind: false, nap }
     }
 
     /// Waits for more items. False if the server has answered no ping for a long time.
     pub async fn fill(&mut self) -> Result<bool> {
-        // The walsender writes each message separately, and a reader that wakes for each one slows it threefold.
         if self.behind && self.last_read_was_short {
-            tokio::time::sleep(Duration::from_millis(1)).await;
+            tokio::time::sleep(self.nap).await;
         }
         let Ok(count) = tokio::time::timeout(SILENCE_LIMIT, self.inbox.fill(&mut self.socket)).await else {
             return Ok(false);

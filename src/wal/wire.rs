@@ -1,7 +1,9 @@
 //! PostgreSQL's message framing, and a cursor that cannot read out of bounds.
 
 use bytes::{Buf, Bytes, BytesMut};
+use futures_util::FutureExt;
 use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::task::unconstrained;
 
 use crate::model::Micros;
 use crate::postgres::{Error, Result, ServerError};
@@ -21,17 +23,20 @@ pub struct Inbox {
 }
 
 impl Inbox {
-    /// Reads once, and returns how many bytes came.
+    /// Waits for bytes, takes what has come up to `READ_SIZE`, and returns how many.
     pub async fn fill(&mut self, socket: &mut (impl AsyncRead + Unpin)) -> Result<usize> {
         if self.buffer.is_empty() && self.buffer.try_reclaim(8 * READ_SIZE) {
             // Gives back the memory that one huge row took.
             self.buffer = BytesMut::new();
         }
         self.buffer.reserve(READ_SIZE);
-        match socket.take(READ_SIZE as u64).read_buf(&mut self.buffer).await? {
-            0 => Err(Error::Lost("the server closed the replication connection".into())),
-            count => Ok(count),
+        let mut socket = socket.take(READ_SIZE as u64);
+        if socket.read_buf(&mut self.buffer).await? == 0 {
+            return Err(Error::Lost("the server closed the replication connection".into()));
         }
+        // TLS hands over a few records at a time. After an error, the next call fails.
+        while let Some(Ok(1..)) = unconstrained(socket.read_buf(&mut self.buffer)).now_or_never() {}
+        Ok(READ_SIZE - socket.limit() as usize)
     }
 
     /// The next frame that has arrived whole. An error from the server is returned as one.

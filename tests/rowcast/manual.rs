@@ -49,7 +49,8 @@ fn run_page(page: &str) {
 
 #[test]
 fn every_example_of_the_event_framework_works() {
-    for page in ["catalog", "entities", "versions", "business-events", "subscriptions", "roles", "delivery", "backfill"] {
+    for page in ["catalog", "entities", "versions", "business-events", "subscriptions", "roles", "delivery", "backfill"]
+    {
         run_page(page);
     }
 }
@@ -65,7 +66,8 @@ fn the_readme_s_commands_deliver_an_event() {
         .replace("app@mq", &format!("guest@127.0.0.1:{}", broker.port));
     let built = std::path::Path::new(env!("CARGO_BIN_EXE_rowcast")).parent().unwrap();
     let folder = std::env::var_os("ROWCAST_TEST_INSTALLED").unwrap_or(built.into());
-    let shell = Daemon::spawn(std::process::Command::new("/bin/sh").env_clear().env("PATH", folder).args(["-ec", &commands]));
+    let shell =
+        Daemon::spawn(std::process::Command::new("/bin/sh").env_clear().env("PATH", folder).args(["-ec", &commands]));
     shell.wait_for_log("has sent 1 rows");
     db.sql("update sales.orders set status = 'paid'");
     let events = db.events(&Queue { url: broker.url(), name: "erp".into() });
