@@ -87,7 +87,7 @@ struct World {
 impl World {
     fn new(max_in_flight: usize) -> Self {
         let endpoint = json!({"id": 1, "paused": false, "max_in_flight": max_in_flight, "name": "e", "url": "", "options": {},
-                              "on_unroutable": "log", "secret_cache": 0});
+                              "on_unroutable": "log", "identity": "", "listens": false, "bundle_size": 1, "secret_cache": 0});
         let mut world = Self {
             now: SECOND,
             wal: Vec::new(),

@@ -19,7 +19,8 @@ use crate::postgres::{Result, Session, within};
 /// Longer than any call takes, and short enough to notice a half-open connection within a minute.
 const CALL_LIMIT: Duration = Duration::from_secs(45);
 
-const HUGE: usize = 4 << 20;
+/// A statement's parameters are copied twice, and PostgreSQL takes at most 1 GB of them, so a large save goes in parts.
+const PART_BYTES: usize = 1 << 20;
 
 type Parameters<'a> = [(&'a (dyn ToSql + Sync), Type)];
 
@@ -51,18 +52,16 @@ impl Store {
     }
 
     pub async fn save(&self, mut save: Save) -> Result<()> {
-        // Each endpoint has its own copy of a huge event, and PostgreSQL takes at most 1 GB at a time.
-        let batches = save.batches.extract_if(.., |batch| batch.payload.len() > HUGE);
-        let mut apart: Vec<_> = batches.map(|batch| Save { batches: vec![batch], ..Save::default() }).collect();
-        let failures = save.failures.extract_if(.., |failure| failure.event.body.len() > HUGE);
-        apart.extend(failures.map(|failure| Save { failures: vec![failure], ..Save::default() }));
-        if apart.is_empty() {
+        if save.bytes() <= PART_BYTES {
             return self.write(&save).await;
         }
         self.run("begin").await?;
-        for part in apart.iter().chain([&save]) {
-            self.write(part).await?;
+        while save.bytes() > PART_BYTES {
+            let batches = first_part(&mut save.batches, |batch| batch.payload.len());
+            let failures = first_part(&mut save.failures, |failure| failure.event.weight());
+            self.write(&Save { batches, failures, ..Save::default() }).await?;
         }
+        self.write(&save).await?;
         self.run("commit").await
     }
 
@@ -138,4 +137,15 @@ impl Store {
     pub async fn json<T: DeserializeOwned>(&self, sql: &str, parameters: &Parameters<'_>) -> Result<T> {
         self.value(sql, parameters).await.map(|Json(value)| value)
     }
+}
+
+/// Takes at least one, if there is one.
+fn first_part<T>(items: &mut Vec<T>, bytes: impl Fn(&T) -> usize) -> Vec<T> {
+    let mut total = 0;
+    let is_in_part = |item: &&T| {
+        total += bytes(item);
+        total <= PART_BYTES
+    };
+    let count = items.iter().take_while(is_in_part).count().max(1).min(items.len());
+    items.drain(..count).collect()
 }

@@ -129,7 +129,7 @@ fn wrong_definitions_and_raises_are_refused() {
     for (statement, refusal) in [
         ("select rowcast.define_event('LowStock', '{}')".into(), "Domain.Entity.Condition"),
         ("select rowcast.define_event('rowcast.audit.forged', '{}')".into(), "reserved"),
-        ("select rowcast.define_event('public.t.created', '{}')".into(), "is a table"),
+        ("select rowcast.define_event('public.t.Made', '{}')".into(), "is a table"),
         (r#"select rowcast.define_event('A.B.C', '{"n": "float"}')"#.into(), "The types are text, integer"),
         (redefine(r#"{"sku": "text"}"#), r#"at the field "left""#),
         (redefine(r#"{"sku": "integer", "left": "integer"}"#), "at the field sku"),

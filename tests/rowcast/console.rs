@@ -132,7 +132,7 @@ fn every_page_and_action_works() {
     let (_console, address) = db.console();
     db.sql(
         r#"insert into rowcast._errors (endpoint, entity_id, event, cause, attempts, attempts_left, payload)
-           select 'erp', min(id), 'sales.orders.created', 'cause ' || n, 1, 0, '{"n": 1.10}' from rowcast._entities, generate_series(1, 60) n
+           select 'erp', min(id), 'sales.orders.updated', 'cause ' || n, 1, 0, '{"n": 1.10}' from rowcast._entities, generate_series(1, 60) n
            where not business group by n order by n"#,
     );
     let orders = "entity=sales.orders&endpoint=erp";

@@ -216,8 +216,9 @@ fn every_administrative_call_is_an_audit_event_without_secrets() {
         rowcast.define_event('A.B.C', '{}'), rowcast.subscribe('A.B.C', 'handle'), rowcast.unsubscribe('A.B.C', 'handle'),
         rowcast.grant_privilege('other', 'raise'), rowcast.revoke_privilege('other', 'raise'), rowcast.assign_event('t', 'other'), rowcast.unassign_event('t', 'other'),
         rowcast.add_listener('l', 'amqp://app:hunter2@localhost:1', '{"queue": "q"}'), rowcast.remove_listener('l'), rowcast.replay('e'),
-        rowcast.apply('{"settings": {"threads": 2}}'), rowcast.backfill('t', 'mq'), rowcast.pause_backfill(1), rowcast.resume_backfill(1), rowcast.cancel_backfill(1),
+        rowcast.backfill('t', 'mq'), rowcast.pause_backfill(1), rowcast.resume_backfill(1), rowcast.cancel_backfill(1),
         rowcast.resend(1), rowcast.discard(1), rowcast.discard_backlog('e'), rowcast.test_endpoint('mq'), rowcast.remove_activation('t', 'mq'), rowcast.remove_endpoint('e')"#);
+    db.sql(r#"select rowcast.apply('{"settings": {"threads": 2}}')"#);
     db.rowcast(&["recover", "--accept-gap"]);
     let _daemon = db.daemon();
     db.settle();

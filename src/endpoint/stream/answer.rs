@@ -38,7 +38,8 @@ impl Answer {
             0x0014 | 0x8014 => Self::Tune { frame_bytes: frame.try_get_u32().ok()? },
             0x0016 | 0x8016 => Self::Close,
             0x0017 => Self::Heartbeat,
-            0x8019 => {
+            // RabbitMQ 3.10 does not mark this one as a response.
+            0x0019 | 0x8019 => {
                 let (_correlation_and_code, count) = (frame.split_off(..6)?, frame.try_get_u32().ok()?);
                 let name = |_| {
                     let length = frame.try_get_u16().ok()?.into();
