@@ -13,7 +13,7 @@ fn wal_bytes(db: &Database, count: usize, work: impl FnOnce()) -> f64 {
 }
 
 pub fn activation(bench: &Bench) {
-    let count = bench.rows(20_000);
+    let count = bench.rows(10_000);
     let measure = |old_row: Option<&str>, is_read: bool| {
         let db = prepared();
         db.sql(&format!("{ORDERS}; alter database postgres set synchronous_commit = off"));

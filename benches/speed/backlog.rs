@@ -9,7 +9,7 @@ use crate::support::*;
 use crate::workloads::orders;
 
 pub fn spill_and_drain(bench: &Bench) {
-    let rows = bench.rows(500_000);
+    let rows = bench.rows(300_000);
     let written = LazyCell::new(|| orders(rows));
     let start = |sink: &Sink, first: &str| {
         let db = written.copy("");

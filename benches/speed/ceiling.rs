@@ -69,6 +69,8 @@ pub fn bare_frames(way: Way, rows: usize, (body_bytes, name): (usize, String)) -
     assert!(body_bytes > 0, "run rowcast's case too");
     let (sink, mut socket, name) = (way.sink(), BufReader::new(dial(way)), name.as_str());
     let (queue, per_burst) = (&sink.0, BURST.min(1 + (256 << 10) / body_bytes));
+    // With more, large messages would all be sent before the first confirm is read.
+    let in_flight = IN_FLIGHT.min((16 << 20) / body_bytes);
     let on_connection = |method| AMQPFrame::Method(0, AMQPClass::Connection(method));
     let login = connection::StartOk {
         mechanism: "PLAIN".into(),
@@ -102,7 +104,7 @@ pub fn bare_frames(way: Way, rows: usize, (body_bytes, name): (usize, String)) -
     .repeat(per_burst);
     let (mut sent, mut confirmed, mut halfway) = (0, 0, None);
     while confirmed < rows {
-        while sent < rows && sent - confirmed + per_burst <= IN_FLIGHT {
+        while sent < rows && sent - confirmed + per_burst <= in_flight {
             socket.get_mut().write_all(&burst).unwrap();
             sent += per_burst;
         }

@@ -71,7 +71,7 @@ fn contenders<'a>(written: &'a Lazy, events: usize, way: Way, sample: &'a Cell<(
         figures
     });
     let alone =
-        case("the broker alone", move || [ceiling::bare_frames(way, events, sample.take()), f64::NAN, f64::NAN]);
+        case("the broker alone", move || [ceiling::bare_frames(way, events / 2, sample.take()), f64::NAN, f64::NAN]);
     if way == Way::TenEndpoints { vec![own, alone] } else { vec![peer, own, alone] }
 }
 
@@ -86,20 +86,20 @@ fn to_ten_endpoints(events: usize) -> Written {
 }
 
 pub fn each_workload(bench: &Bench) {
-    let usual = 300_000;
+    let usual = 200_000;
     let workloads: [(_, Writer, _, _); 13] = [
         ("single rows", single_rows, usual, Way::Plain),
         ("updates and deletes", updates_and_deletes, usual, Way::Plain),
-        ("200 columns", wide, 40_000, Way::Plain),
-        ("100 kB values", large, 8_000, Way::Plain),
-        ("arrays", arrays, 120_000, Way::Plain),
-        ("jsonb", documents, 200_000, Way::Plain),
+        ("200 columns", wide, 30_000, Way::Plain),
+        ("100 kB values", large, 6_000, Way::Plain),
+        ("arrays", arrays, 100_000, Way::Plain),
+        ("jsonb", documents, 140_000, Way::Plain),
         ("non-ASCII", non_ascii, usual, Way::Plain),
         ("pgbench", pgbench, usual, Way::Plain),
         ("1,000 tables", many_tables, usual, Way::Plain),
         ("ten endpoints", to_ten_endpoints, usual, Way::TenEndpoints),
         ("TLS", orders, usual, Way::Tls),
-        ("quorum queue", orders, 200_000, Way::Quorum),
+        ("quorum queue", orders, usual, Way::Quorum),
         ("20 ms away", orders, usual, Way::Distant),
     ];
     for (name, write, events, way) in workloads {

@@ -218,6 +218,8 @@ declare
 begin
     perform rowcast._check_section(config, '{"settings": "object", "endpoints": "object", "listeners": "object", "entities": "object",
                                              "events": "object", "activations": "array", "limits": "array"}');
+    perform rowcast._refuse('the configuration is empty, as after a failed export, so pruning would remove everything', 'If you mean that, write [settings] in it.')
+    where prune and config = '{}';
     for item in select part, key, value from unnest('{settings,endpoints,listeners,events}'::text[]) part, jsonb_each(config -> part)
                 where value is distinct from before -> part -> key loop
         path := jsonb_build_array(item.part, item.key);

@@ -105,6 +105,7 @@ fn a_mistake_is_reported_with_its_line_and_changes_nothing() {
         &db.rowcast_fails(&["apply", &folder.write("wide.toml", b"\xff\xfe[\0")]),
         &["cannot read", "UTF-8"],
     );
+    assert_contains(&db.rowcast_fails(&["apply", &folder.write("empty.toml", ""), "--prune"]), &["is empty"]);
     assert_eq!(db.rowcast(&["export"]), bare);
 
     db.sql("create role ops; select rowcast.grant_privilege('ops', 'manage_endpoints')");
