@@ -44,8 +44,9 @@ const API: &[&str] = &[
     include_str!("../../sql/api/metrics.sql"),
     include_str!("../../sql/api/daemon.sql"),
     include_str!("../../sql/api/upkeep.sql"),
-    include_str!("../../sql/finish.sql"),
 ];
+
+const FINISH: &str = include_str!("../../sql/finish.sql");
 
 /// A query for the server settings and privileges that are wrong: severity, code, message, remedy.
 pub const PREFLIGHT: &str = include_str!("../../sql/preflight.sql");
@@ -91,7 +92,17 @@ end $$;
              {migration}$migration$; end if; end $migrate$;"
         );
     }
-    script += &API.join("\n");
+    let _ = writeln!(
+        script,
+        "do $apply$ begin
+    if (select api from rowcast._version) = '{api}' and to_regclass('rowcast._leader') is not null then
+        -- Replacing the views under a running daemon could deadlock with it, and they are current.
+        if exists (select from rowcast._leader) then return; end if;
+    end if;
+    execute $api$\n{}$api$;
+end $apply$;\n{FINISH}",
+        API.join("\n")
+    );
     script + &format!("update rowcast._version set format = {format}, release = '{release}', api = '{api}';\n")
 }
 
@@ -110,7 +121,7 @@ fn is_newer() -> String {
 }
 
 fn api_digest() -> String {
-    digest(&SHA256, API.concat().as_bytes()).as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+    digest(&SHA256, (API.concat() + FINISH).as_bytes()).as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 pub async fn is_installed(session: &Session) -> Result<bool> {
