@@ -86,14 +86,14 @@ fn to_ten_endpoints(events: usize) -> Written {
 }
 
 pub fn each_workload(bench: &Bench) {
-    let usual = 200_000;
+    let usual = 150_000;
     let workloads: [(_, Writer, _, _); 13] = [
         ("single rows", single_rows, usual, Way::Plain),
         ("updates and deletes", updates_and_deletes, usual, Way::Plain),
-        ("200 columns", wide, 30_000, Way::Plain),
-        ("100 kB values", large, 6_000, Way::Plain),
-        ("arrays", arrays, 100_000, Way::Plain),
-        ("jsonb", documents, 140_000, Way::Plain),
+        ("200 columns", wide, 20_000, Way::Plain),
+        ("100 kB values", large, 5_000, Way::Plain),
+        ("arrays", arrays, 70_000, Way::Plain),
+        ("jsonb", documents, 100_000, Way::Plain),
         ("non-ASCII", non_ascii, usual, Way::Plain),
         ("pgbench", pgbench, usual, Way::Plain),
         ("1,000 tables", many_tables, usual, Way::Plain),
