@@ -24,8 +24,8 @@ const CHUNKS_AHEAD: usize = 3;
 const FEWEST_ROWS: usize = 8;
 const MOST_ROWS: usize = 2048;
 const MOST_BYTES: usize = 1 << 20;
-/// Chunks grow while one is delivered in half of this, and shrink when it takes longer.
-const PACE: Duration = Duration::from_millis(400);
+/// How much a chunk's size may add to its time in the lane, and so to that of the live changes behind it.
+const ADDED_WAIT: Duration = Duration::from_millis(500);
 const CHUNK_LIMIT: Duration = Duration::from_secs(120);
 const RETRY_WAIT: Duration = Duration::from_secs(2);
 /// The walsender sends only what is flushed, and a frozen daemon must not keep the table's lock.
@@ -59,7 +59,9 @@ impl Backfills {
                 let (store, offers, progress) = (self.store.clone(), self.offers.clone(), job.progress.clone());
                 // What an earlier task left in the backlog goes first.
                 let in_lane = [Emitted { run: 0, progress: progress.clone(), is_cut: true }].into();
-                task.spawn(Task { job: job.clone(), store, offers, outcomes, progress, rows: FEWEST_ROWS }.run());
+                task.spawn(
+                    Task { job: job.clone(), store, offers, outcomes, progress, size: ChunkSize::default() }.run(),
+                );
                 Running { lane: job.lane, in_lane, delivered, _task: task }
             });
         }
@@ -98,13 +100,33 @@ impl Drop for Offered {
     }
 }
 
+struct ChunkSize {
+    rows: usize,
+    /// What a chunk takes whatever its size. Smaller ones would gain nothing on a distant or busy endpoint.
+    least_wait: Duration,
+}
+
+impl Default for ChunkSize {
+    fn default() -> Self {
+        Self { rows: FEWEST_ROWS, least_wait: Duration::ZERO }
+    }
+}
+
+impl ChunkSize {
+    fn adapt(&mut self, waited: Duration) {
+        self.least_wait = if self.rows == FEWEST_ROWS { waited } else { self.least_wait.min(waited) };
+        let rows = if waited < 2 * self.least_wait + ADDED_WAIT { self.rows * 2 } else { self.rows / 2 };
+        self.rows = rows.clamp(FEWEST_ROWS, MOST_ROWS);
+    }
+}
+
 struct Task {
     job: Arc<Backfill>,
     store: Arc<Store>,
     offers: UnboundedSender<Offer>,
     outcomes: UnboundedReceiver<Emitted>,
     progress: Progress,
-    rows: usize,
+    size: ChunkSize,
 }
 
 impl Task {
@@ -160,12 +182,15 @@ impl Task {
     }
 
     async fn read_until_cut(&mut self, run: u64, key: &[String], table: &mut Querier) -> Result<()> {
-        let (mut next, mut ahead, mut outcome) = (Some(self.progress.after.clone()), 0, Ok(()));
-        let (mut last_heard, mut is_first) = (Instant::now(), true);
+        let (mut next, mut ahead, mut outcome) = (Some(self.progress.after.clone()), VecDeque::new(), Ok(()));
+        let mut is_first = true;
         loop {
-            if let Some(after) = next.take_if(|_| ahead < CHUNKS_AHEAD) {
+            if let Some(after) = next.take_if(|_| ahead.len() < CHUNKS_AHEAD) {
                 match within(CHUNK_LIMIT, self.read_chunk(run, key, &after, table)).await {
-                    Ok(following) => (next, ahead) = (following, ahead + 1),
+                    Ok(following) => {
+                        next = following;
+                        ahead.push_back(Instant::now());
+                    }
                     // Its transaction must end now, and the chunks before it still count.
                     Err(error) => outcome = Err(error),
                 }
@@ -176,24 +201,14 @@ impl Task {
                 }
                 continue;
             }
-            if ahead == 0 {
-                return outcome;
-            }
+            let Some(&marked) = ahead.front() else { return outcome };
             let chunk = self.outcomes.recv().await.ok_or_else(|| Error::Lost("the term has ended".into()))?;
             if chunk.run != run {
                 continue;
             }
-            (self.progress, ahead) = (chunk.progress, ahead - 1);
-            next = next.filter(|_| !chunk.is_cut);
-            let took = std::mem::replace(&mut last_heard, Instant::now()).elapsed();
-            let rows = if took > PACE {
-                self.rows / 2
-            } else if took < PACE / 2 {
-                self.rows * 2
-            } else {
-                self.rows
-            };
-            self.rows = rows.clamp(FEWEST_ROWS, MOST_ROWS);
+            ahead.pop_front();
+            (self.progress, next) = (chunk.progress, next.filter(|_| !chunk.is_cut));
+            self.size.adapt(marked.elapsed());
         }
     }
 
@@ -209,7 +224,7 @@ impl Task {
             "begin; select rowcast._open_chunk({}, '{{{}}}', {})",
             self.progress.id.0,
             after.iter().map(|hex| format!("\"{hex}\"")).collect::<Vec<_>>().join(","),
-            self.rows
+            self.size.rows
         );
         let (mut chunk, mut bytes): (Box<Chunk>, _) = (table.json(&open).await?, 0);
         // In growing steps, so that few rows are fetched in vain if they are large.
@@ -231,5 +246,22 @@ impl Task {
         let mark = format!("select rowcast._mark_chunk({}); commit", chunk.rows.len() + 1);
         let _ = self.offers.send(Offer::Chunk(run, chunk));
         table.run(&mark, drop).await.map(|()| last)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn settled_size(wait: impl Fn(usize) -> Duration) -> usize {
+        let mut size = ChunkSize::default();
+        (0..50).for_each(|_| size.adapt(wait(size.rows)));
+        size.rows
+    }
+
+    #[test]
+    fn chunks_are_small_for_a_slow_endpoint_and_large_for_a_distant_one() {
+        assert!(settled_size(|rows| Duration::from_millis(30) * rows as u32) <= 64);
+        assert_eq!(settled_size(|_| Duration::from_secs(2)), MOST_ROWS);
     }
 }
