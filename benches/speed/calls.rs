@@ -50,6 +50,9 @@ const COMMANDS: &str = "init, status, doctor, wait, lanes, catalog, catalog --js
 const PAGES: &str = "overview overview?range=day catalog catalog?search=t1 entity?entity=public.t1 activations activations?search=t1 \
     endpoints limits errors errors?search=nothing error?id=5 backfills security settings";
 
+const ANALYZE: &str = "analyze pg_class, pg_attribute, pg_index, pg_publication_rel, rowcast._entities, rowcast._activations, \
+    rowcast._switches, rowcast._versions, rowcast._identities, rowcast._checked";
+
 struct Installation {
     session: RefCell<Session>,
     console: (Daemon, String),
@@ -63,7 +66,12 @@ fn installation(tables: usize) -> Installation {
     let db = prepared();
     create_tables(&db, tables);
     // As autovacuum would, in a database that grows less suddenly.
-    repeat(&db, tables - 1, 1, "if n % 2000 = 100 then analyze; end if; perform rowcast.activate('t' || n, 'mq')");
+    repeat(
+        &db,
+        tables - 1,
+        1,
+        &format!("if n % 2000 = 100 then {ANALYZE}; end if; perform rowcast.activate('t' || n, 'mq')"),
+    );
     db.sql(
         "create table idle (like orders including all); create role team; create function handle(jsonb) returns text return 'success';
          select rowcast.define_event('A.B.C', '{}'), rowcast.add_endpoint('spare', 'noop:')",
