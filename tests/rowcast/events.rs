@@ -226,3 +226,13 @@ fn an_endpoint_declares_its_exchange_and_queue_and_sends_what_it_is_asked() {
     });
     assert_contains(&broker.control(&["list_queues", "name", "type", "durable"]), &[&format!("{name}\tquorum\ttrue")]);
 }
+
+#[test]
+fn a_large_rolled_back_subtransaction_sends_nothing_and_stops_nothing() {
+    let (db, queue) = activated_on(Postgres::start("logical_decoding_work_mem = 64kB"));
+    db.sql("begin; savepoint s; insert into t select generate_series(1, 5000); release s; rollback");
+    db.sql("insert into t values (0)");
+    let _daemon = db.daemon();
+    db.settle();
+    assert_eq!(queue.ids(), [0]);
+}
