@@ -87,7 +87,7 @@ pub fn decode<'a>(message: &'a [u8], charset: &Charset) -> Result<Message<'a>> {
             let (count, _options) = (cursor.u32()?, cursor.u8()?);
             Message::Truncate((0..count).map(|_| cursor.u32()).collect::<Result<_>>()?)
         }
-        // PostgreSQL 18 announces the abort of a large subtransaction, although it has sent nothing of it.
+        // PostgreSQL 18 announces the abort of a subtransaction of a large rollback, although it has sent nothing of it.
         b'O' | b'Y' | b'M' | b'A' => Message::Other,
         other => return Err(unexpected("message", other)),
     })

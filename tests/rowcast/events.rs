@@ -228,9 +228,9 @@ fn an_endpoint_declares_its_exchange_and_queue_and_sends_what_it_is_asked() {
 }
 
 #[test]
-fn a_large_rolled_back_subtransaction_sends_nothing_and_stops_nothing() {
+fn a_large_rollback_with_a_savepoint_sends_nothing_and_stops_nothing() {
     let (db, queue) = activated_on(Postgres::start("logical_decoding_work_mem = 64kB"));
-    db.sql("begin; savepoint s; insert into t select generate_series(1, 5000); release s; rollback");
+    db.sql("begin; savepoint s; insert into t values (1); release s; insert into t select generate_series(2, 5000); rollback");
     db.sql("insert into t values (0)");
     let _daemon = db.daemon();
     db.settle();
