@@ -19,10 +19,10 @@ begin
         execute revocation;
     end loop;
     grant select on rowcast._version to public;
-    -- The views call these with the reader's rights. They reveal nothing of anyone else's.
+    -- The views, the commands and the console call these with the reader's rights. They reveal nothing of anyone else's.
     grant execute on function rowcast._caller, rowcast._may_read, rowcast._micros, rowcast._amount, rowcast._unpack,
         rowcast._would_be_synchronous, rowcast._may_read_entity, rowcast._installer, rowcast._acts_as, rowcast._holds, rowcast._default_name,
-        rowcast._category to public;
+        rowcast._category, rowcast._list to public;
     perform rowcast._apply_grants(oid) from pg_roles where oid in (select role from rowcast._grants);
     perform rowcast._define_audit_events();
 

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::capture::{Chunk, Offer, Run};
 use crate::model::{BackfillId, ControlNumber, Emitted, LaneId, Oid, Progress};
-use crate::postgres::{Error, LOCK_NOT_AVAILABLE, Result, within};
+use crate::postgres::{Error, LOCK_NOT_AVAILABLE, Result, one_line, within};
 use crate::store::{Backfill, Snapshot, Store};
 use crate::wal::{Querier, TextRow};
 
@@ -87,9 +87,10 @@ struct Start {
     table: Oid,
     key: Vec<String>,
     snapshot: Snapshot,
-    /// A process, and what tells its statement from its next.
-    writers: Vec<(Option<i32>, String)>,
 }
+
+/// Each is a process, and what tells its statement from its next.
+type Writers = Vec<(Option<i32>, String)>;
 
 /// Ends a run, also when its task is aborted.
 struct Offered(u64, UnboundedSender<Offer>);
@@ -135,18 +136,14 @@ impl Task {
         self.outcomes.recv().await;
         while let Err(error) = self.read_table().await {
             let is_failing = error.code() != Some(LOCK_NOT_AVAILABLE);
-            let reason = if is_failing {
-                error.to_string().replace("\n ", ".")
-            } else {
-                "waiting for a lock on the table".into()
-            };
+            let reason = if is_failing { one_line(&error) } else { "waiting for a lock on the table".into() };
             let _ = self.store.report_backfill(id, Some(&reason), is_failing).await;
             if std::mem::replace(&mut logged, reason) != logged {
                 tracing::warn!("backfill {} is held up: {logged}", id.0);
             }
             sleep(RETRY_WAIT).await;
         }
-        tracing::info!("backfill {} has sent {} rows", id.0, self.progress.events);
+        tracing::info!("backfill {} is done; rows sent: {}", id.0, self.progress.events);
     }
 
     async fn read_table(&mut self) -> Result<()> {
@@ -165,17 +162,18 @@ impl Task {
     async fn start(&self, run: u64, table: &mut Querier) -> Result<Vec<String>> {
         let (id, began) = (self.progress.id, Instant::now());
         let question = format!("select rowcast._backfill_start({})", id.0);
-        let Start { table: oid, key, snapshot, .. } = within(CHUNK_LIMIT, table.json(&question)).await?;
+        let Start { table: oid, key, snapshot } = within(CHUNK_LIMIT, table.json(&question)).await?;
         let notes = Run::new(self.job.clone(), self.progress.clone(), oid, key.clone(), snapshot);
         let _ = self.offers.send(Offer::Start(run, Box::new(notes)));
-        let mut awaited = within(CHUNK_LIMIT, table.json::<Start>(&question)).await?.writers;
+        let question = format!("select rowcast._writers({oid})");
+        let mut awaited: Writers = within(CHUNK_LIMIT, table.json(&question)).await?;
         while let Some((pid, _)) = awaited.first() {
             if began.elapsed() > RETRY_WAIT {
                 let whom = pid.map_or("a prepared transaction".into(), |pid| format!("process {pid}"));
                 self.store.report_backfill(id, Some(&format!("waiting for {whom} to finish writing")), false).await?;
             }
             sleep((began.elapsed() / 4).min(RETRY_WAIT)).await;
-            let writers = within(CHUNK_LIMIT, table.json::<Start>(&question)).await?.writers;
+            let writers: Writers = within(CHUNK_LIMIT, table.json(&question)).await?;
             awaited.retain(|writer| writers.contains(writer));
         }
         Ok(key)

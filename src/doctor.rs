@@ -5,8 +5,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::endpoint::{self, Fault, Secrets};
 use crate::model::Destination;
-use crate::postgres::{Result, Session, Settings};
+use crate::postgres::{Result, Settings};
 use crate::store::{Store, install};
+
+const LACKS_RUN: &str = "select 'problem' as severity, 'privilege' as code, 'doctor takes the privilege run' as message, \
+    'Connect as the daemon''s role, or use: rowcast status' as remedy from pg_proc \
+    where proname = '_examine' and pronamespace = to_regnamespace('rowcast') and not has_function_privilege(oid, 'execute')";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Finding {
@@ -41,10 +45,15 @@ pub async fn examine(settings: &Settings) -> Vec<Finding> {
 }
 
 async fn gather(settings: &Settings, findings: &mut Vec<Finding>) -> Result<()> {
-    let store = Store { session: Session::connect(settings).await? };
+    let store = Store::connect(settings).await?;
     let query = async |query: &str| {
         store.json::<Vec<Finding>>(&format!("select coalesce(json_agg(f), '[]') from ({query}) f"), &[]).await
     };
+    // First, or a role that only monitors would be advised to get REPLICATION.
+    findings.extend(query(LACKS_RUN).await?);
+    if !findings.is_empty() {
+        return Ok(());
+    }
     findings.extend(query(install::PREFLIGHT).await?);
     if findings.is_empty() {
         findings.push(Finding::new(

@@ -187,6 +187,7 @@ pub struct Progress {
     pub after: Vec<String>,
     pub rows_read: u64,
     pub events: u64,
+    /// Every row that exists at the end has an event with this number or a higher one.
     pub first_number: Option<ControlNumber>,
     /// The number of its last event that entered the lane.
     pub through: ControlNumber,

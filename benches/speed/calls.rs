@@ -26,7 +26,7 @@ const CALLS: &str = r#"add_endpoint('new', 'noop:')
     suppress()
     subscribe('A.B.C', 'handle')
     event_schema('public.t1.created')
-    asyncapi()
+    add_endpoint('mq', 'amqp://localhost:1'); select length(rowcast.asyncapi()::text)
     set_limit(10, '1 s', 't1')
     remove_limit('1 hour')
     set_setting('retry_count', 5)
@@ -78,7 +78,7 @@ fn installation(tables: usize) -> Installation {
     );
     db.sql(&format!(
         "insert into rowcast._errors (endpoint, entity_id, control_number, event, cause, attempts, attempts_left, payload)
-         select 'mq', id, 9e15 + n, name || '.created', 'unroutable: no queue is bound to exchange rowcast.mq for ' || name, 4, 0,
+         select 'mq', id, 1e15 + n, name || '.created', 'unroutable: no queue is bound to exchange rowcast.mq for ' || name, 4, 0,
                 convert_to(json_build_object('data', repeat(md5(n::text), 15))::text, 'UTF8')
          from generate_series(1, {tables} * 100) n, rowcast._entities where name = 'public.t1'"
     ));

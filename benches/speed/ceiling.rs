@@ -116,7 +116,7 @@ pub fn bare_frames(way: Way, rows: usize, (body_bytes, name): (usize, String)) -
     halfway.map(|(count, time)| (confirmed - count) as f64 / time.elapsed().as_secs_f64()).unwrap()
 }
 
-/// Inserts per second over the second half of `rows`, read as the daemon reads them and not decoded.
+/// Changes per second over the second half of `rows`, read as the daemon reads them and not decoded.
 pub fn bare_socket(db: &Database, rows: usize) -> f64 {
     let slot = db.sql("select slot from rowcast.status");
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
@@ -127,7 +127,7 @@ pub fn bare_socket(db: &Database, rows: usize) -> f64 {
         let (mut count, mut halfway) = (0, Instant::now());
         while count < rows {
             match stream.take().unwrap() {
-                Some(Item::Data(message)) if message[0] == b'I' => {
+                Some(Item::Data(message)) if b"IUD".contains(&message[0]) => {
                     count += 1;
                     halfway = if count == rows / 2 { Instant::now() } else { halfway };
                 }

@@ -75,6 +75,10 @@ fn contenders<'a>(written: &'a Lazy, events: usize, way: Way, sample: &'a Cell<(
     if way == Way::TenEndpoints { vec![own, alone] } else { vec![peer, own, alone] }
 }
 
+fn socket_alone(written: &Lazy, events: usize) -> Case<'_, 3> {
+    case("the replication socket alone", move || [ceiling::bare_socket(&written.copy(""), events), f64::NAN, f64::NAN])
+}
+
 fn to_ten_endpoints(events: usize) -> Written {
     let db = prepared();
     db.sql(&format!(
@@ -86,14 +90,14 @@ fn to_ten_endpoints(events: usize) -> Written {
 }
 
 pub fn each_workload(bench: &Bench) {
-    let usual = 150_000;
+    let usual = 300_000;
     let workloads: [(_, Writer, _, _); 13] = [
         ("single rows", single_rows, usual, Way::Plain),
         ("updates and deletes", updates_and_deletes, usual, Way::Plain),
-        ("200 columns", wide, 20_000, Way::Plain),
-        ("100 kB values", large, 5_000, Way::Plain),
-        ("arrays", arrays, 70_000, Way::Plain),
-        ("jsonb", documents, 100_000, Way::Plain),
+        ("200 columns", wide, 30_000, Way::Plain),
+        ("100 kB values", large, 10_000, Way::Plain),
+        ("arrays", arrays, 150_000, Way::Plain),
+        ("jsonb", documents, 200_000, Way::Plain),
         ("non-ASCII", non_ascii, usual, Way::Plain),
         ("pgbench", pgbench, usual, Way::Plain),
         ("1,000 tables", many_tables, usual, Way::Plain),
@@ -105,7 +109,9 @@ pub fn each_workload(bench: &Bench) {
     for (name, write, events, way) in workloads {
         let (events, sample) = (bench.rows(events), Cell::default());
         let written = lazy(move || write(events));
-        bench.table(&format!("workload: {name}"), RATE_COLUMNS, true, contenders(&written, events, way, &sample));
+        let mut cases = contenders(&written, events, way, &sample);
+        cases.extend((way == Way::Plain).then(|| socket_alone(&written, events)));
+        bench.table(&format!("workload: {name}"), RATE_COLUMNS, true, cases);
     }
 }
 
@@ -178,21 +184,17 @@ pub fn each_kind(bench: &Bench) {
         let url = format!("{}:", name.split(',').next().unwrap());
         cases.push(case(name, move || rate_to(written, &url, &options, events)));
     }
-    cases.push(case("the replication socket alone", move || {
-        [ceiling::bare_socket(&written.copy(""), rows), f64::NAN, f64::NAN]
-    }));
+    cases.push(socket_alone(written, rows));
     bench.table("standard", RATE_COLUMNS, true, cases);
 }
 
-/// Bundles, because memory is what is looked at, and a message each would take minutes.
+/// The queue keeps only its newest messages, or the broker would run out of room.
 pub fn ten_times(bench: &Bench) {
     let sizes = [1, 10].map(|times| bench.rows(times * 1_000_000)).map(|rows| (rows, lazy(move || orders(rows))));
     let cases = sizes.iter().map(|(rows, written)| {
-        case(format!("{rows} rows, bundles of 100"), move || {
-            let (sink, limit) =
-                (Queue::declare(&BROKER.url(), &[("x-max-length", AMQPValue::LongInt(1000))], Some("#")), *rows);
-            let sink = Sink(sink);
-            rate_to(written, &sink.0.url, &json!({"exchange": sink.0.name, "bundle_size": 100}), limit)
+        case(format!("{rows} rows"), move || {
+            let sink = Sink(Queue::declare(&BROKER.url(), &[("x-max-length", AMQPValue::LongInt(1000))], Some("#")));
+            rate_to(written, &sink.0.url, &json!({"exchange": sink.0.name}), *rows)
         })
     });
     bench.table("size", RATE_COLUMNS, true, cases.collect());

@@ -29,12 +29,14 @@ const CLEAR = `
  * @param {string} body
  */
 async function apply(database, body) {
-  /** @type {{event: string, control_number: number, key?: object | string, old_key?: object, test?: true}} */
+  /** @type {{event: string, control_number: number, key?: object | string, old_key?: object, test?: true,
+   *         data: {filtered?: boolean, since_control_number?: number}}} */
   const event = JSON.parse(body);
   const dot = event.event.lastIndexOf(".");
   const [entity, what] = [event.event.slice(0, dot), event.event.slice(dot + 1)];
   if (event.test) return;
   if (what === "truncated") await database.query(CLEAR, [entity, event.control_number]);
+  if (what === "backfilled" && !event.data.filtered) await database.query(CLEAR, [entity, event.data.since_control_number]);
   if (typeof event.key !== "object") return;
   if (event.old_key) await database.query(WRITE, [entity, event.control_number, body, "old_key", null]);
   await database.query(WRITE, [entity, event.control_number, body, "key", what === "deleted" ? null : "data"]);

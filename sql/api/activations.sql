@@ -117,30 +117,39 @@ begin
         'legal_entity', legal_entity, 'matching', matching::text, 'watch', watch, 'version', version));
 end $$;
 
--- Without events or legal_entity, these two act on all of the entity's activations to the endpoint; but with
--- `exactly`, no legal_entity means only the activations for all legal entities. They return how many matched.
-create or replace function rowcast.deactivate(
-    entity text, endpoint text, events text[] default null, legal_entity text default null, exactly boolean default false)
-returns bigint language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+-- Without events or legal_entity, all of the entity's activations to the endpoint; but with `exactly`,
+-- no legal_entity means only those for all legal entities.
+create or replace function rowcast._chosen_activations(entity text, endpoint text, events text[], legal_entity text, exactly boolean)
+returns bigint[] language plpgsql as $$
 #variable_conflict use_variable
 declare
     target constant bigint := rowcast._entity_id(entity);
     destination constant bigint := rowcast._endpoint_id(endpoint, 'activate');
     wanted constant text[] := rowcast._events(target, events);
-    matched bigint;
+begin
+    return array(select id from rowcast._activations a
+                 where entity_id = target and endpoint_id = destination and event = any (wanted)
+                   and (legal_entity is null and not exactly or a.legal_entity is not distinct from legal_entity));
+end $$;
+
+-- These two return how many activations matched.
+create or replace function rowcast.deactivate(
+    entity text, endpoint text, events text[] default null, legal_entity text default null, exactly boolean default false)
+returns bigint language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+    target constant bigint := rowcast._entity_id(entity);
+    chosen bigint[];
 begin
     -- First, so that switching the audit off is its last event.
     perform rowcast._audit('deactivate', jsonb_build_object('entity', entity, 'endpoint', endpoint, 'events', events, 'legal_entity', legal_entity));
     perform rowcast._lock_routing();
-    update rowcast._activations a set active = false
-    where entity_id = target and endpoint_id = destination and event = any (wanted)
-      and (legal_entity is null and not exactly or a.legal_entity is not distinct from legal_entity);
-    get diagnostics matched = row_count;
-    if matched = 0 then
+    chosen := rowcast._chosen_activations(entity, endpoint, events, legal_entity, exactly);
+    update rowcast._activations set active = false where id = any (chosen);
+    if not found then
         raise warning 'no activation of % to % matches, so nothing changed', entity, endpoint;
     end if;
     perform rowcast._withdraw(target);
-    return matched;
+    return cardinality(chosen);
 end $$;
 
 create or replace function rowcast.remove_activation(
@@ -149,21 +158,23 @@ returns bigint language plpgsql security definer set search_path = pg_catalog, p
 #variable_conflict use_variable
 declare
     target constant bigint := rowcast._entity_id(entity);
-    destination constant bigint := rowcast._endpoint_id(endpoint, 'activate');
     wanted constant text[] := rowcast._events(target, events);
+    chosen constant bigint[] := rowcast._chosen_activations(entity, endpoint, events, legal_entity, exactly);
+    staying constant rowcast._activations[] := array(
+        select a from rowcast._activations a
+        where entity_id = target and endpoint_id = (select rowcast._endpoint_id(endpoint, 'activate')) and id <> all (chosen));
     matched bigint;
 begin
     perform rowcast._audit('remove_activation', jsonb_build_object('entity', entity, 'endpoint', endpoint, 'events', events, 'legal_entity', legal_entity));
-    matched := rowcast.deactivate(entity, endpoint, events, legal_entity, exactly);
-    delete from rowcast._activations a
-    where a.entity_id = target and a.endpoint_id = destination and a.event = any (wanted)
-      and (legal_entity is null and not exactly or a.legal_entity is not distinct from legal_entity);
+    -- The errors may be millions, so they go before the application's table is locked.
     delete from rowcast._errors e
     where e.entity_id = target and e.endpoint = endpoint and (events is null or split_part(e.event, '.', -1) = any (wanted))
       and (legal_entity is null or e.legal_entity = legal_entity)
-      and not exists (select from rowcast._activations a
-                      where a.entity_id = target and a.endpoint_id = destination and split_part(e.event, '.', -1) in (a.event, 'read', 'backfilled')
-                        and (a.legal_entity is null or a.legal_entity = e.legal_entity));
+      and (staying = '{}' or not exists (
+          select from unnest(staying) a
+          where split_part(e.event, '.', -1) in (a.event, 'read', 'backfilled') and (a.legal_entity is null or a.legal_entity = e.legal_entity)));
+    matched := rowcast.deactivate(entity, endpoint, events, legal_entity, exactly);
+    delete from rowcast._activations where id = any (chosen);
     perform rowcast._wake_daemon();
     return matched;
 end $$;

@@ -127,9 +127,8 @@ select b.id, e.name as entity, p.name as endpoint, b.legal_entity, b.matching, b
        b.rows_read, expected.rows as rows_expected, b.events,
        case when b.state = 'running' then ceil((expected.rows - b.rows_read) / least(b.rows_per_second,
            -- A limit lets its first window through at once, so the rate so far says little.
-           (select min(l.events / extract(epoch from l.per)) from rowcast._limits l
-            where mode = 'delay' and coalesce(l.entity_id, e.id) = e.id and coalesce(l.endpoint_id, p.id) = p.id
-              and l.events < expected.rows) * b.rows_read / nullif(b.events, 0))) * interval '1 second' end as time_left,
+           (select min(l.events / extract(epoch from l.per)) from rowcast._lane_limits l
+            where (l.entity_id, l.endpoint_id) = (e.id, p.id) and l.events < expected.rows) * b.rows_read / nullif(b.events, 0))) * interval '1 second' end as time_left,
        b.requested_at, b.finished_at
 from rowcast._backfill_states b
 join rowcast._entities e on e.id = b.entity_id
@@ -168,7 +167,6 @@ begin
         from rowcast._backfill_states b where b.state in ('running', 'failing')));
 end $$;
 
--- The table, its key, and the statements that are writing to it now and so could be in the middle of their commit.
 create or replace function rowcast._backfill_start(backfill bigint) returns jsonb
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
@@ -176,12 +174,19 @@ declare
 begin
     perform rowcast._check_backfill(entity, endpoint_id, legal_entity) from rowcast._backfills where id = backfill;
     return jsonb_build_object(
-        'table', entity.relation::oid::bigint, 'key', array(select name from rowcast._reading_key(entity)), 'snapshot', rowcast._snapshot(),
-        'writers', array(select distinct jsonb_build_array(l.pid, concat(l.virtualtransaction, a.query_start))
-                         from pg_locks l left join pg_stat_activity a using (pid)
-                         where l.database = (select oid from pg_database where datname = current_database()) and l.granted
-                           and l.relation in (select t.relation from rowcast._tree(entity.relation) t)
-                           and l.mode in ('RowExclusiveLock', 'AccessExclusiveLock') and (a.state like 'idle%') is not true));
+        'table', entity.relation::oid::bigint, 'key', array(select name from rowcast._reading_key(entity)), 'snapshot', rowcast._snapshot());
+end $$;
+
+-- The statements that are writing to a table now, and so could be in the middle of their commit.
+create or replace function rowcast._writers(root oid) returns jsonb
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    return to_jsonb(array(
+        select distinct jsonb_build_array(l.pid, concat(l.virtualtransaction, a.query_start))
+        from pg_locks l left join pg_stat_activity a using (pid)
+        where l.database = (select oid from pg_database where datname = current_database()) and l.granted
+          and l.relation in (select t.relation from rowcast._tree(root) t)
+          and l.mode in ('RowExclusiveLock', 'AccessExclusiveLock') and (a.state like 'idle%') is not true));
 end $$;
 
 -- A query for the rows whose key follows `after`. Comparing whole rows would look operators up by name, and might miss the index's.
@@ -222,8 +227,7 @@ begin
         perform rowcast._refuse(format('the key of %s has changed', entity.name), 'Cancel this backfill, and start another.');
     end if;
     -- Live changes queue behind a chunk, so it must be a small part of what any limit allows.
-    select least(most, min(events) / 8 + 1) into most from rowcast._limits
-    where mode = 'delay' and coalesce(entity_id, entity.id) = entity.id and coalesce(endpoint_id, job.endpoint_id) = job.endpoint_id;
+    select least(most, min(events) / 8 + 1) into most from rowcast._lane_limits where (entity_id, endpoint_id) = (entity.id, job.endpoint_id);
     execute format('select rowcast_handlers.rowcast_handler_reader_%s($1)', backfill) using rowcast._chunk_query(entity, after, most::int);
     return (select jsonb_build_object(
                 'transaction', pg_current_xact_id()::xid::text::bigint, 'snapshot', snapshot, 'table', entity.relation::oid::bigint, 'most_rows', most,

@@ -85,10 +85,8 @@ select p.name as endpoint, e.name as entity, s.state,
            (select sum(least(peer.events, w.events)) from waiting peer where peer.endpoint_id = p.id) / nullif(o.events_per_second, 0),
            (select max(extract(epoch from m.per) / m.events * (
                 select sum(least(peer.events, w.events)) from waiting peer
-                where peer.endpoint_id = p.id and peer.entity_id = coalesce(m.entity_id, peer.entity_id)))
-            from rowcast._limits m
-            where m.mode = 'delay' and coalesce(m.entity_id, e.id) = e.id and coalesce(m.endpoint_id, p.id) = p.id
-              and (m.id = l.held_by or m.events < w.events))
+                where peer.endpoint_id = p.id and (m.is_shared or peer.entity_id = e.id)))
+            from rowcast._lane_limits m where (m.entity_id, m.endpoint_id) = (e.id, p.id) and (m.id = l.held_by or m.events < w.events))
        )::float8) * interval '1 second' end as time_to_drain,
        daemon.running as daemon_running
 from (select endpoint_id, entity_id from rowcast._activations where active union select endpoint_id, entity_id from waiting) lane

@@ -119,16 +119,21 @@ end $$;
 
 -- An AsyncAPI 3 document of what is active: a server and a channel for each endpoint, and a message for each event and version.
 create or replace function rowcast.asyncapi() returns jsonb language sql stable security definer set search_path = pg_catalog, pg_temp as $$
-    with sent as (
-        select distinct p.name as endpoint, p.url, p.options, c.event, c.description, v,
-               concat(regexp_replace(c.event, '[^A-Za-z0-9._-]', '_', 'g'), '.v', v.version,
-                      case when c.event ~ '[^A-Za-z0-9._-]' then '.' || left(md5(c.event), 8) end)::text collate "C" as id
+    with active as (
+        select p.name as endpoint, p.url, p.options, c.event, c.description, coalesce(rowcast._version_number(wanted), 0) as pin,
+               -- A table's events share their versions, which are slow to work out.
+               case c.kind when 'data' then c.entity || '.created' else c.event end as model
         from rowcast.activations a
         join rowcast._endpoints p on p.name = a.endpoint and not p.removed and p.url ~ '^amqps?:' and not p.options ?| '{format,prefix}'
         join rowcast.catalog c on c.event = a.event,
-        lateral unnest(case when a.version is null and c.kind = 'business' then c.versions else array[a.version] end) wanted,
-        lateral (select version, rowcast._schema(c.event, c.description, v) from rowcast._catalog_version(c.event, rowcast._version_number(wanted)) v) v (version, schema)
+        lateral unnest(case when a.version is null and c.kind = 'business' then c.versions else array[a.version] end) wanted
         where a.active
+    ), shapes as materialized (
+        select model, pin, rowcast._catalog_version(model, nullif(pin, 0)) as shape from active group by model, pin
+    ), sent as (
+        select *, concat(regexp_replace(event, '[^A-Za-z0-9._-]', '_', 'g'), '.v', (shape).version,
+                         case when event ~ '[^A-Za-z0-9._-]' then '.' || left(md5(event), 8) end)::text collate "C" as id
+        from active join shapes using (model, pin)
     ), endpoints as (
         select endpoint, url, options, jsonb_object_agg(id, jsonb_build_object('$ref', '#/components/messages/' || id)) as messages
         from sent group by 1, 2, 3
@@ -147,7 +152,8 @@ create or replace function rowcast.asyncapi() returns jsonb language sql stable 
         'operations', coalesce(jsonb_object_agg(endpoint, jsonb_build_object(
             'action', 'send', 'channel', jsonb_build_object('$ref', '#/channels/' || endpoint))), '{}'),
         'components', jsonb_build_object('messages', (
-            select coalesce(jsonb_object_agg(id, jsonb_build_object('name', event, 'payload', to_jsonb(v) -> 'schema')), '{}') from sent)))
+            select coalesce(jsonb_object_agg(id, jsonb_build_object('name', event, 'payload', rowcast._schema(event, description, shape))), '{}')
+            from (select distinct on (id) * from sent) messages)))
     from endpoints
 $$;
 
@@ -200,5 +206,5 @@ begin
         when exists (select from rowcast._backlog where endpoint_id = destination and stored_at > recently and position(needle in payload) > 0)
             then (select concat('the endpoint is ', state, ': ' || reason) from rowcast._endpoint_states where name = endpoint and state <> 'ready')
         else coalesce((select cause from rowcast._errors r
-                       where r.endpoint = endpoint and first_attempt_at > recently and position(needle in payload) > 0 limit 1), '') end;
+                       where r.endpoint = endpoint and control_number > rowcast._micros(recently) and position(needle in payload) > 0 limit 1), '') end;
 end $$;

@@ -85,6 +85,10 @@ begin
     return ltrim(version, 'vV')::integer;
 end $$;
 
+-- A list as it is typed into a command or a form.
+create or replace function rowcast._list(typed text) returns text[] language sql immutable
+return string_to_array(regexp_replace(trim(typed), '\s*,\s*', ',', 'g'), ',');
+
 create or replace function rowcast._time(micros bigint) returns timestamptz language sql immutable
 return to_timestamp(micros / 1000000) + (micros % 1000000) * interval '1 microsecond';
 

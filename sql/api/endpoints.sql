@@ -41,6 +41,7 @@ declare
     before constant rowcast._endpoints := (select e from rowcast._endpoints e where e.name = _put_endpoint.name and not removed);
     given jsonb := coalesce(options, '{}');
     parts record;
+    dropped text;
     target bigint;
 begin
     if (name ~ '^(?!sql\.)[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$') is not true then
@@ -72,6 +73,10 @@ begin
             case when not _put_endpoint.listens then nullif(rowcast._caller(), rowcast._installer()) end)
     on conflict (name) where not removed do update set url = excluded.url, options = excluded.options
     returning id into target;
+    dropped := (select string_agg(key, ', ') from jsonb_object_keys(before.options) key where not given ? key);
+    if dropped is not null and not keep_secrets then
+        raise warning '% no longer has these options, which were left out: %', name, dropped;
+    end if;
     perform rowcast._require_read_of_lanes(target);
     perform rowcast._audit(case when listens then 'add_listener' else 'add_endpoint' end, jsonb_build_object('name', name, 'url', parts.url, 'options', given));
     delete from rowcast._passwords where endpoint_id = target;
@@ -137,9 +142,14 @@ begin
             'object_in_use');
     end if;
 
+    -- The events may be millions, so they go before anything that the application needs is locked.
+    perform rowcast._require_read_of_lanes(target) where heir is not null;
+    perform rowcast._take_backlog(target, null, resend_to => move_to);
+    update rowcast._errors e set endpoint = move_to where e.endpoint = remove_endpoint.endpoint and heir is not null;
+
     perform rowcast._lock_routing();
     if heir is not null then
-        perform rowcast._require_read_of_lanes(target);
+        update rowcast._endpoints set successor = move_to where successor = endpoint;
         insert into rowcast._activations (entity_id, endpoint_id, event, legal_entity, version, matching, conditions, watch, subscriber)
         select entity_id, heir, event, legal_entity, version, matching, conditions, watch, subscriber
         from rowcast._activations where endpoint_id = target and active
@@ -150,11 +160,6 @@ begin
     end loop;
     perform rowcast._audit('remove_endpoint', jsonb_build_object('endpoint', endpoint, 'discard', discard, 'move_to', move_to));
     perform rowcast._forget_endpoint(target, move_to);
-    perform rowcast._take_backlog(target, null, resend_to => move_to);
-    if heir is not null then
-        update rowcast._errors e set endpoint = move_to where e.endpoint = remove_endpoint.endpoint;
-        update rowcast._endpoints set successor = move_to where successor = endpoint;
-    end if;
 end $$;
 
 create or replace function rowcast._forget_endpoint(target bigint, heir text) returns void language plpgsql as $$

@@ -194,9 +194,9 @@ begin
     if (length(source) between 1 and 200) is not true then
         perform rowcast._refuse('the source needs a name', 'Give 1 to 200 characters.');
     end if;
+    perform rowcast._lock_routing();
     update rowcast._installation set source = set_source.source;
-    perform rowcast._audit('set_source', jsonb_build_object('source', source));
-    perform rowcast._switch(id) from rowcast._entities;
+    perform rowcast._audit('set_source', jsonb_build_object('source', source)), rowcast._switch_source();
 end $$;
 
 create or replace view rowcast.entities as

@@ -10,6 +10,10 @@ from rowcast._error_states r
 left join rowcast._entities e on e.id = r.entity_id
 where (select rowcast._holds('manage_endpoints')) or rowcast._acts_as(r.owner);
 
+-- How the error log is searched, in any collation. Without a search everything matches.
+create or replace function rowcast._mentions(search text, cause text, event text default null) returns boolean language sql stable
+return search is null or strpos(lower(concat(event, ' ', cause) collate "C"), lower(search collate "C")) > 0;
+
 -- The ids of the newest entries below `below` that match, and where to go on if there may be more.
 -- It looks at a bounded number of entries, so that it answers at once however large the log is.
 create or replace function rowcast._error_page(endpoint text, search text, below bigint, most integer, out ids bigint[], out older bigint)
@@ -23,7 +27,7 @@ declare
 begin
     ids := array(select r.id from rowcast._errors r
                  where r.id between oldest and newest and (r.endpoint = endpoint) is not false and (r.endpoint = any (own)) is not false
-                   and (strpos(lower(concat(r.event, ' ', r.cause) collate "C"), lower(search collate "C")) > 0) is not false
+                   and rowcast._mentions(search, r.cause, r.event)
                  order by r.id desc limit most);
     older := coalesce(ids[most], oldest);
     older := case when older > (select min(id) from rowcast._errors) then older end;

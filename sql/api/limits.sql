@@ -51,3 +51,11 @@ cross join lateral (
 
 create or replace view rowcast.limits as
 select entity, endpoint, events, per, mode, used, mode = 'warn' and used > events as crossed, crossed_at from rowcast._limit_use;
+
+-- The limits that can make each lane wait.
+create or replace view rowcast._lane_limits as
+select e.id as entity_id, p.id as endpoint_id, l.id, l.events, l.per, l.entity_id is null as is_shared
+from rowcast._limits l
+join rowcast._entities e on e.id = coalesce(l.entity_id, e.id)
+join rowcast._endpoints p on p.id = coalesce(l.endpoint_id, p.id)
+where l.mode = 'delay';

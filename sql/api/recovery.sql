@@ -10,6 +10,14 @@ select g.code, e.name, g.message, coalesce('Changes to ' || e.name || ' from sho
                                            'The kinds of change that it left out meanwhile. A change of owner leaves out nothing.')
 from rowcast._holes g left join rowcast._entities e on e.id = g.entity_id;
 
+-- The backfills that would bring mirrors up to date after the present gaps.
+create or replace view rowcast.gap_backfills as
+select distinct a.entity, a.endpoint
+from rowcast.activations a
+join rowcast._endpoint_states p on p.name = a.endpoint and p.kind <> 'subscriptions'
+join rowcast.gaps g on coalesce(g.entity, a.entity) = a.entity
+where a.active and a.table is not null;
+
 create or replace function rowcast._check_answer(answer text, above bigint) returns void language plpgsql as $$
 declare
     break constant text := (select code from rowcast._breaks limit 1);

@@ -6,15 +6,15 @@ with shared (catalog, switching, endpoints, monitoring, security) as (values (
     '{catalog,event_schema,asyncapi,activations,subscriptions}'::text[],
     '{activate,deactivate,remove_activation,subscribe,unsubscribe,endpoints,
       backfill,pause_backfill,resume_backfill,cancel_backfill,backfills}'::text[],
-    '{add_endpoint,remove_endpoint,pause_endpoint,resume_endpoint,test_endpoint,_test_outcome,_mark,endpoints,errors,_error_page,resend,discard,
-      backlog,discard_backlog}'::text[],
-    '{status,lanes,limits,settings,gaps,endpoints,listeners,activations,backfills,traffic,_mark,_progress}'::text[],
+    '{add_endpoint,remove_endpoint,pause_endpoint,resume_endpoint,test_endpoint,_test_outcome,_mark,endpoints,errors,_error_page,_mentions,resend,
+      discard,backlog,discard_backlog}'::text[],
+    '{status,lanes,limits,settings,gaps,gap_backfills,endpoints,listeners,activations,backfills,traffic,_mark,_progress}'::text[],
     '{privileges,grants,assignments}'::text[]))
 select privileges.* from shared, lateral (values
     ('monitor', monitoring),
     ('view_catalog', catalog || '{entities}'),
     ('activate', catalog || switching || '{entities,set_entity,define_event,define_version,_start_tail,_check_tail,_end_tails,
-                                           _private_tables,_describe,_charset}'),
+                                           _describe,_charset}'),
     ('manage_endpoints', monitoring || endpoints || '{set_limit,remove_limit,set_setting,add_listener,remove_listener,history,find_history,replay,export,apply}'),
     ('subscribe', catalog || switching || endpoints),
     ('raise', '{raise,set_context}'),
@@ -22,7 +22,8 @@ select privileges.* from shared, lateral (values
     ('view_security', security),
     ('manage_security', security || '{catalog,grant_privilege,revoke_privilege,assign_event,unassign_event}'),
     ('run', '{_lead,_resume,_orders,_save,_read_backlog,_read_retries,_report_fault,_report_gap,_describe,_charset,_check_tables,_sweep,
-              _run_deferred,_keep_history,_receive,_gauges,_problem_codes,_examine,_backfill_start,_open_chunk,_mark_chunk,_report_backfill}')
+              _run_deferred,_keep_history,_receive,_gauges,_problem_codes,_examine,_backfill_start,_writers,_open_chunk,_mark_chunk,
+              _report_backfill}')
 ) privileges;
 
 create or replace function rowcast._apply_grants(grantee regrole) returns void language plpgsql as $$

@@ -86,3 +86,16 @@ begin
     perform rowcast._number_columns(target, array[attname]) from pg_attribute
     where attrelid = entity.relation and attname = any (entity.excluded_columns) and rowcast._column_now(entity, attname) is null;
 end $$;
+
+-- Repeats each entity's last switch under the new source, which is far quicker than working its routing out again.
+create or replace function rowcast._switch_source() returns void language plpgsql as $$
+begin
+    with repeated as (
+        insert into rowcast._switches
+        select i.routing_version + row_number() over (order by last.version), routing || jsonb_build_object('source', i.source), entity_id
+        from rowcast._installation i, (select distinct on (entity_id) * from rowcast._switches order by entity_id, version desc) last
+        where routing -> 'routes' <> '[]' and routing ->> 'source' <> i.source
+        order by 1 returning version
+    )
+    update rowcast._installation set routing_version = routing_version + (select count(*) from repeated);
+end $$;

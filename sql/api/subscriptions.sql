@@ -139,7 +139,8 @@ begin
         raise warning '% returned a warning for %', subscription.handler, event ->> 'event';
     elsif outcome is distinct from 'success' then
         perform rowcast._refuse(format('%s returned %s for %s', subscription.handler, quote_nullable(left(outcome, 200)), event ->> 'event'),
-            'A subscription returns success, warning or error.', 'raise_exception');
+            case when outcome = 'error' then 'The function refused the event.' else 'A subscription returns success, warning or error.' end,
+            'raise_exception');
     end if;
 end $$;
 

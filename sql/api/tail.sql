@@ -1,4 +1,4 @@
--- Publishes a table for as long as this session lasts, and returns its routing and events.
+-- Publishes a table for as long as this session lasts, and returns what its reader needs.
 create or replace function rowcast._start_tail(entity text) returns jsonb
 language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
@@ -11,7 +11,8 @@ begin
     insert into rowcast._tails values (pg_backend_pid(), target) on conflict (pid) do update set entity_id = target;
     perform rowcast._require_read(target);
     perform rowcast._publish(target) where not rowcast._is_active(target);
-    return (select jsonb_build_array(rowcast._routing(e), rowcast._events(target, null)) from rowcast._entities e where id = target);
+    return (select jsonb_build_array(rowcast._routing(e), rowcast._events(target, null), rowcast._private_tables(), 'rowcast_tail_' || pg_backend_pid())
+            from rowcast._entities e where id = target);
 end $$;
 
 create or replace function rowcast._check_tail() returns void

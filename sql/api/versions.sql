@@ -110,7 +110,9 @@ begin
     end if;
     perform rowcast._require_read(target), rowcast._lock_routing(), rowcast._switch(target);
     if number = (rowcast._current_version(subject)).version and exists (select from rowcast._versions v where (v.entity_id, v.version) = (target, number)) then
-        perform rowcast._refuse(format('%s of %s follows the table', version, entity), 'Pin to it as it is, or declare a new version.');
+        perform rowcast._refuse(format('%s of %s is taken: it follows the table', version, entity), format(
+            'Dropping, renaming, retyping or excluding a column starts such a version. Pin to it as it is, or declare v%s.',
+            (select max(v.version) + 1 from rowcast._versions v where v.entity_id = target)));
     end if;
     perform rowcast._require_column(subject.relation, value) from jsonb_each_text(fields);
     perform rowcast._refuse(format('the column %I is excluded', value), 'Leave it out, or stop excluding it.')

@@ -51,7 +51,7 @@ impl Chunk {
     pub fn key_of(&self, row: &TextRow, key: &[String]) -> Result<Vec<String>> {
         let values = row.values()?;
         let hex = |name: &String| match *values.get(self.columns.iter().position(|column| column.0 == *name)?)? {
-            Value::Text(text) => Some(text.iter().map(|byte| format!("{byte:02x}")).collect()),
+            Value::Text(text) => Some(hex::encode(text)),
             _ => None,
         };
         key.iter().map(hex).collect::<Option<_>>().ok_or_else(|| Error::Protocol("a row lacks its key".into()))
@@ -105,10 +105,12 @@ impl Run {
         Some(self.key.iter().map(text).collect::<Option<Vec<_>>>()?.join(&0).into())
     }
 
-    pub(super) fn note(&mut self, transaction: u32, change: &Change<'_>) {
+    pub(super) fn note(&mut self, transaction: u32, number: ControlNumber, change: &Change<'_>) {
         if self.is_over || self.seen.sees_recent(transaction) {
             return;
         }
+        // A row that the first chunk misses comes only as this change, before the chunk's mark.
+        self.progress.first_number.get_or_insert(number);
         let [old, new] = [&change.old, &change.new].map(|row| row.as_deref().map(|row| self.key(change, row)));
         if old == Some(None) || new == Some(None) || self.notes.len() > MOST_NOTES {
             return self.end();

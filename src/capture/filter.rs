@@ -28,11 +28,9 @@ fn holds_as_number(Condition { numbers, bounds, .. }: &Condition, text: &str) ->
         Bound::Lt => ordering.is_lt(),
         Bound::Lte => ordering.is_le(),
     };
-    numbers.iter().any(|number| compared_to(&number.0) == Some(Ordering::Equal))
+    numbers.iter().any(|number| compared_to(number) == Some(Ordering::Equal))
         || !bounds.is_empty()
-            && bounds
-                .iter()
-                .all(|(bound, limit)| compared_to(&limit.0).is_some_and(|ordering| within(*bound, ordering)))
+            && bounds.iter().all(|(bound, limit)| compared_to(limit).is_some_and(|ordering| within(*bound, ordering)))
 }
 
 #[cfg(test)]

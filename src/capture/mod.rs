@@ -24,7 +24,7 @@ use self::backfill::Mark;
 use self::layout::Table;
 use self::render::{Heading, Renderer};
 use self::route::Entity;
-use crate::model::{Boundary, Captured, Defect, EntityId, LaneId, Lsn, Oid, Routed};
+use crate::model::{Boundary, Captured, ControlNumber, Defect, EntityId, LaneId, Lsn, Oid, Routed};
 use crate::postgres::{Error, Result};
 use crate::store::{Description, PrivateTables, Raised, Route, Routing};
 use crate::wal::charset::{Charset, lossy};
@@ -39,6 +39,7 @@ pub struct Capture {
     position: Boundary,
     private_tables: PrivateTables,
     entities: HashMap<Oid, Entity>,
+    tables_of_entities: HashMap<EntityId, Oid>,
     /// Entities without a table: business subjects.
     subjects: HashMap<EntityId, Entity>,
     /// False for a tail, whose routing is its own.
@@ -58,6 +59,7 @@ impl Capture {
             position: start,
             private_tables,
             entities: HashMap::new(),
+            tables_of_entities: HashMap::new(),
             subjects: HashMap::new(),
             follows_routing: true,
             tables: HashMap::new(),
@@ -94,7 +96,7 @@ impl Capture {
     }
 
     /// Only between transactions.
-    pub fn take(&mut self, offer: Offer) {
+    pub fn accept(&mut self, offer: Offer) {
         match offer {
             Offer::Start(id, run) => drop(self.backfills.insert(id, *run)),
             Offer::Chunk(id, chunk) => drop(self.backfills.entry(id).and_modify(|run| run.expect(*chunk))),
@@ -122,10 +124,10 @@ impl Capture {
             Message::Truncate(tables) => {
                 self.just_described = None;
                 for table in tables {
-                    self.take_number()?;
+                    let (number, _) = self.take_number()?;
                     self.backfills.values_mut().filter(|run| run.table == table).for_each(Run::end);
                     if let Some(entity) = self.entities.get(&table).filter(|_| !self.suppressed) {
-                        entity.truncate(self.position.control_number, &mut self.renderer, out);
+                        entity.truncate(number, &mut self.renderer, out);
                     }
                 }
             }
@@ -145,15 +147,14 @@ impl Capture {
         out.boundary = Some(self.position);
     }
 
-    /// Returns the transaction's id.
-    fn take_number(&mut self) -> Result<u32> {
+    fn take_number(&mut self) -> Result<(ControlNumber, Transaction)> {
         let transaction = self.transaction.ok_or_else(|| protocol("a change came outside a transaction"))?;
         self.position.control_number = self.position.control_number.next(transaction.committed_at);
-        Ok(transaction.id)
+        Ok((self.position.control_number, transaction))
     }
 
     fn row(&mut self, row: &Row<'_>, charset: &Charset, out: &mut Captured) -> Result<()> {
-        let transaction = self.take_number()?;
+        let (number, Transaction { id: transaction, .. }) = self.take_number()?;
         if let Some(partition) = self.just_described.take().filter(|&oid| oid != row.table)
             && let [Some(root), Some(partition)] = self.tables.get_disjoint_mut([&row.table, &partition])
         {
@@ -168,8 +169,7 @@ impl Capture {
             }
             Some([Value::Text(b"chunk"), Value::Text(numbers), _]) if row.table == self.private_tables.signals => {
                 let Self { entities, tables, renderer, backfills, position, .. } = self;
-                let mut mark =
-                    Mark { transaction, number: position.control_number, entities, tables, charset, renderer };
+                let mut mark = Mark { transaction, number, entities, tables, charset, renderer };
                 backfills.iter_mut().try_for_each(|(id, run)| run.emit(*id, &mut mark, out))?;
                 position.control_number.0 =
                     mark.number.0.saturating_add(serde_json::from_slice::<u32>(numbers)?.into());
@@ -187,9 +187,9 @@ impl Capture {
                 };
                 let change = self.tables.get(&row.table).and_then(|table| table.change(row));
                 let change = change.ok_or_else(|| protocol("a row does not match its table's description"))?;
-                backfills.for_each(|run| run.note(transaction, &change));
+                backfills.for_each(|run| run.note(transaction, number, &change));
                 if !self.suppressed {
-                    entity.route(self.position.control_number, &change, &mut self.renderer, out);
+                    entity.route(number, &change, &mut self.renderer, out);
                 }
             }
         }
@@ -225,9 +225,11 @@ impl Capture {
     }
 
     fn switch(&mut self, routing: Routing) {
-        // An entity keeps its table unless a recovery moves it to another.
-        if routing.table.and_then(|oid| self.entities.remove(&oid)).is_none() {
-            self.entities.retain(|_, entity| entity.routing.entity_id != routing.entity_id);
+        // A recovery can move an entity to another table, and give its former one to another entity.
+        if let Some(former) = self.tables_of_entities.remove(&routing.entity_id)
+            && self.entities.get(&former).is_some_and(|entity| entity.routing.entity_id == routing.entity_id)
+        {
+            self.entities.remove(&former);
         }
         match routing.table {
             // The table may leave the publication, so that its changes go unseen.
@@ -238,6 +240,7 @@ impl Capture {
             None => _ = self.subjects.insert(routing.entity_id, Entity::new(routing)),
             Some(oid) => {
                 self.tables.entry(oid).and_modify(Table::forget_description);
+                self.tables_of_entities.insert(routing.entity_id, oid);
                 self.entities.insert(oid, Entity::new(routing));
             }
         }

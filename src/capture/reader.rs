@@ -17,6 +17,9 @@ const NO_PUBLICATION_WARNING: &str = "55000";
 /// A value in a multibyte encoding that has no UTF-8 form. This too repeats for ever.
 const NO_SUCH_CHARACTER: &str = "22P05";
 
+/// Events are handed on after this much of the stream, while they are still in the cache.
+const PIECE_BYTES: usize = 128 << 10;
+
 pub struct Reader {
     pub stream: Stream,
     pub capture: Capture,
@@ -27,8 +30,8 @@ pub struct Reader {
 impl Reader {
     /// Waits for at least one event or boundary. Cancelling it loses changes.
     pub async fn read(&mut self) -> Result<Captured> {
-        let mut captured = Captured::default();
-        loop {
+        let (mut captured, mut bytes_read) = (Captured::default(), 0);
+        while bytes_read < PIECE_BYTES || captured.events.is_empty() {
             let item = self.stream.take().map_err(|error| match error {
                 Error::Server(error) if [NO_PUBLICATION_ERROR, NO_SUCH_CHARACTER].contains(&&*error.code) => {
                     Error::Gap(error.message)
@@ -37,6 +40,7 @@ impl Reader {
             });
             match item? {
                 Some(Item::Data(bytes)) => {
+                    bytes_read += bytes.len();
                     let mut converted = Vec::new();
                     let mut message = pgoutput::decode(&bytes, &self.stream.charset)?;
                     if let (true, pgoutput::Message::Row(row)) = (self.stream.charset.is_single_byte(), &mut message) {
@@ -47,7 +51,7 @@ impl Reader {
                         self.capture.learn(table, &description);
                     }
                     if let (pgoutput::Message::Begin(_), Some(offers)) = (&message, &mut self.offers) {
-                        std::iter::from_fn(|| offers.try_recv().ok()).for_each(|offer| self.capture.take(offer));
+                        std::iter::from_fn(|| offers.try_recv().ok()).for_each(|offer| self.capture.accept(offer));
                     }
                     self.capture.apply(message, &self.stream.charset, &mut captured)?;
                 }
@@ -62,8 +66,9 @@ impl Reader {
                         return Err(Error::Lost("no answer on the replication connection".into()));
                     }
                 }
-                None => return Ok(captured),
+                None => break,
             }
         }
+        Ok(captured)
     }
 }

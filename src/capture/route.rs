@@ -124,7 +124,12 @@ impl Entity {
         renderer: &mut Renderer,
         out: &mut Captured,
     ) {
-        let data = serde_json::json!({"backfill": progress.id, "rows": progress.events, "since_control_number": progress.first_number});
+        let is_filtered = job.legal_entity.is_some()
+            || !job.conditions.is_empty()
+            || self.row_routes(job.lane).any(|route| route.legal_entity.is_some() || !route.conditions.is_empty());
+        let data = serde_json::json!({
+            "backfill": progress.id, "rows": progress.events, "filtered": is_filtered, "since_control_number": progress.first_number
+        });
         let version = self.row_routes(job.lane).find_map(|route| route.version).unwrap_or(self.routing.version);
         let raised = Raised { version, legal_entity: job.legal_entity.clone(), ..Raised::default() };
         let event = renderer.raised(number, &heading(&self.routing, "backfilled"), &raised, &data.to_string());

@@ -6,7 +6,7 @@ use futures_util::TryStreamExt;
 use serde_json::value::RawValue;
 
 use super::{Failure, Outcome, output};
-use crate::postgres::{Error, Result, Settings};
+use crate::postgres::{Result, Settings};
 use crate::store::api::{Api as Calls, Texts};
 
 pub struct Api {
@@ -36,14 +36,18 @@ impl Api {
         Ok(if self.json { output::json(&objects) } else { output::table(&objects) }?)
     }
 
-    /// Prints a query's `payload` column, a line each, without holding them all.
+    /// Calls a function of the API that returns nothing.
+    pub async fn perform(&self, call: &str, arguments: &[Option<String>]) -> Outcome {
+        self.call(&format!("select rowcast.{call}"), &arguments.iter().map(Option::as_deref).collect::<Vec<_>>())
+            .await?;
+        Ok(output::say("Done.")?)
+    }
+
     pub async fn download(&self, query: &str, arguments: &Texts<'_>) -> Outcome {
-        let rows = self.stream(&format!("select payload::text from ({query}) listed"), arguments).await?;
-        let mut rows = std::pin::pin!(rows);
+        let mut lines = std::pin::pin!(self.lines(query, arguments).await?);
         let mut out = BufWriter::new(io::stdout());
-        while let Some(row) = rows.try_next().await.map_err(Error::from)? {
-            let hidden = || Failure::Message("some events are from a table that this role may not read in full".into());
-            writeln!(out, "{}", row.try_get::<_, Option<&str>>(0).map_err(Error::from)?.ok_or_else(hidden)?)?;
+        while let Some(line) = lines.try_next().await? {
+            out.write_all(line.as_bytes())?;
         }
         Ok(out.flush()?)
     }

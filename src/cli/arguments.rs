@@ -7,9 +7,12 @@ use jiff::SignedDuration;
 use tracing::Level;
 
 use super::backfill::BackfillArguments;
+use super::catalog::Catalog;
 use super::configure::{Activation, LimitCommand, SettingCommand};
 use super::endpoints::{EndpointCommand, HistoryCommand, ListenerCommand};
-use super::framework::FrameworkCommand;
+use super::entities::EntityCommand;
+use super::events::{EventCommand, SubscriptionCommand};
+use super::roles::RoleCommand;
 use super::setup::Answer;
 use super::stored::{BacklogCommand, ErrorsCommand};
 
@@ -125,8 +128,20 @@ pub enum Command {
         #[arg(long)]
         inactive: bool,
     },
-    #[command(flatten)]
-    Framework(FrameworkCommand),
+    /// List the events that can be activated, or describe them
+    Catalog(Catalog),
+    /// Set and list tables' names, legal entity columns and excluded columns
+    #[command(subcommand)]
+    Entity(EntityCommand),
+    /// Define and raise business events
+    #[command(subcommand)]
+    Event(EventCommand),
+    /// Subscribe SQL functions to events
+    #[command(subcommand)]
+    Subscription(SubscriptionCommand),
+    /// Grant privileges and assign events to PostgreSQL roles
+    #[command(subcommand)]
+    Role(RoleCommand),
     /// Set, remove and list limits
     #[command(subcommand)]
     Limit(LimitCommand),

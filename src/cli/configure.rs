@@ -74,7 +74,7 @@ pub enum SettingCommand {
 
 pub async fn activate(api: &Api, activation: Activation, [matching, watch, version]: [Option<String>; 3]) -> Outcome {
     let Activation { table, endpoint, events, legal_entity } = activation;
-    let call = "select rowcast.activate($1, $2, string_to_array($3, ','), $4, $5::jsonb, regexp_split_to_array($6, '\\s*,\\s*'), $7)";
+    let call = "select rowcast.activate($1, $2, rowcast._list($3), $4, $5::jsonb, rowcast._list($6), $7)";
     let optional = [&events, &legal_entity, &matching, &watch, &version].map(Option::as_deref);
     api.call(call, &[&[Some(&*table), Some(&*endpoint)], &optional[..]].concat()).await?;
     Ok(output::say(&format!("Activated {table} for {endpoint}."))?)
@@ -86,7 +86,7 @@ pub async fn deactivate(
     remove: bool,
 ) -> Outcome {
     let call = format!(
-        "select rowcast.{}($1, $2, string_to_array($3, ','), $4)",
+        "select rowcast.{}($1, $2, rowcast._list($3), $4)",
         if remove { "remove_activation" } else { "deactivate" }
     );
     api.call(&call, &[Some(&table), Some(&endpoint), events.as_deref(), legal_entity.as_deref()]).await?;
@@ -99,12 +99,10 @@ pub async fn limit(api: &Api, command: LimitCommand) -> Outcome {
             api.list("select * from rowcast.limits order by entity nulls first, endpoint nulls first, per", &[]).await
         }
         LimitCommand::Set { events, per, scope: Scope { entity, endpoint }, mode } => {
-            let set = "select rowcast.set_limit($1::bigint, $2::interval, $3, $4, $5)";
-            api.call(
-                set,
-                &[Some(&events.to_string()), Some(&per), entity.as_deref(), endpoint.as_deref(), Some(&mode)],
-            )
-            .await?;
+            let set = "select $2::interval::text from rowcast.set_limit($1::bigint, $2::interval, $3, $4, $5)";
+            let count = events.to_string();
+            let arguments = [Some(&*count), Some(&per), entity.as_deref(), endpoint.as_deref(), Some(&mode)];
+            let per: String = api.value(set, &arguments).await?;
             Ok(output::say(&format!("Set a limit of {events} per {per}."))?)
         }
         LimitCommand::Remove { per, scope: Scope { entity, endpoint } } => {

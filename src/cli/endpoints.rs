@@ -208,7 +208,7 @@ pub async fn history(api: &Api, command: HistoryCommand) -> Outcome {
             api.list(&format!("select {columns} from rowcast.find_history({FILTER}, {limit})"), &arguments).await
         }
         HistoryCommand::Download(_) => {
-            api.download(&format!("select payload from rowcast.find_history({FILTER})"), &arguments).await
+            api.download(&format!("select payload::text from rowcast.find_history({FILTER})"), &arguments).await
         }
         HistoryCommand::Replay { endpoint, .. } => {
             arguments.push(Some(endpoint));

@@ -111,7 +111,7 @@ pub async fn wait(api: &Api, timeout: SignedDuration) -> Outcome {
             return match progress.failed {
                 0 => Ok(output::say("Everything is delivered.")?),
                 failed => {
-                    Err(Failure::Message(format!("{failed} events are in the error log\n  Run: rowcast errors list")))
+                    Err(Failure::Message(format!("events in the error log: {failed}\n  Run: rowcast errors list")))
                 }
             };
         }

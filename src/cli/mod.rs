@@ -3,13 +3,16 @@
 mod api;
 mod arguments;
 mod backfill;
+mod catalog;
 mod configure;
 mod endpoints;
+mod entities;
+mod events;
 mod file;
-mod framework;
 mod inspect;
 mod logging;
 mod output;
+mod roles;
 mod setup;
 mod stored;
 mod tail;
@@ -23,7 +26,7 @@ use self::api::Api;
 use self::arguments::{Arguments, Command};
 use crate::console::Console;
 use crate::daemon::{self, Stop};
-use crate::postgres::{self, DENIED, Settings};
+use crate::postgres::{self, Settings};
 use crate::store::install;
 
 /// `EX_CONFIG`. The systemd units do not restart after it.
@@ -69,9 +72,10 @@ pub fn main() -> ExitCode {
         Err(Failure::Unhealthy) => ExitCode::FAILURE,
         Err(failure) => {
             let _ = writeln!(io::stderr(), "error: {failure}");
-            if matches!(&failure, Failure::Postgres(postgres::Error::Server(it)) if it.code == DENIED && it.hint.is_none())
-            {
-                output::note("  The role needs a privilege: see rowcast role grant, and docs/roles.md.");
+            if matches!(&failure, Failure::Postgres(error) if error.lacks_privilege()) {
+                output::note(
+                    "  This takes a privilege (see rowcast role grant and docs/roles.md), or is only for the installer.",
+                );
             }
             let is_configuration = matches!(failure, Failure::Postgres(postgres::Error::Configuration(_)));
             ExitCode::from(if is_configuration { WRONG_CONFIGURATION } else { 1 })
@@ -135,7 +139,11 @@ async fn execute(Arguments { database, json, command, .. }: Arguments) -> Outcom
             );
             api().await?.list(&query, &[]).await
         }
-        Command::Framework(command) => framework::execute(&api().await?, command).await,
+        Command::Catalog(arguments) => catalog::catalog(&api().await?, arguments).await,
+        Command::Entity(command) => entities::entity(&api().await?, command).await,
+        Command::Event(command) => events::event(&api().await?, command).await,
+        Command::Subscription(command) => events::subscription(&api().await?, command).await,
+        Command::Role(command) => roles::role(&api().await?, command).await,
         Command::Limit(command) => configure::limit(&api().await?, command).await,
         Command::Setting(command) => configure::setting(&api().await?, command).await,
     }

@@ -45,20 +45,17 @@ pub async fn recover(api: &Api, answer: &Answer, above: Option<i64>, backfill: b
         output::record(gap)?;
         output::say("")?;
     }
-    let affected = "select distinct a.entity, a.endpoint from rowcast.activations a join rowcast.endpoints p on p.name = a.endpoint \
-        join rowcast.gaps g on coalesce(g.entity, a.entity) = a.entity \
-        where a.active and a.table is not null and p.kind <> 'subscriptions' order by 1, 2";
+    let affected = "select entity, endpoint from rowcast.gap_backfills order by 1, 2";
     let lanes = if answer.clone { Vec::new() } else { api.call(affected, &[]).await? };
     let answers = [(answer.accept_gap, "accept_gap"), (answer.same_system, "same_system"), (answer.clone, "clone")];
     let answer = answers.into_iter().find_map(|(given, answer)| given.then_some(answer));
     let above = above.map(|number| number.to_string());
     naming_blockers(&api.session, api.call("call rowcast.recover($1, $2::bigint)", &[answer, above.as_deref()]))
         .await?;
-    let nothing_done = gaps.is_empty() && above.is_none() && answer != Some("clone");
-    output::say(if nothing_done {
-        "There is nothing to recover from."
-    } else {
-        "Recovered. A running daemon goes on by itself."
+    output::say(match answer {
+        Some("clone") => "Recovered. This copy has forgotten the original's endpoints, activations and stored events.",
+        _ if gaps.is_empty() && above.is_none() => "There is nothing to recover from.",
+        _ => "Recovered. A running daemon goes on by itself.",
     })?;
     if !backfill && !lanes.is_empty() {
         output::say("To send the tables' present rows, so that consumers can catch up:")?;

@@ -87,7 +87,7 @@ pub async fn backlog(api: &Api, command: BacklogCommand) -> Outcome {
         }
         BacklogCommand::Download(Scope { entity, endpoint }) => {
             api.download(
-                &format!("select payload from rowcast.backlog where {IN_SCOPE}"),
+                &format!("select payload::text from rowcast.backlog where {IN_SCOPE}"),
                 &[entity.as_deref(), endpoint.as_deref()],
             )
             .await
@@ -103,7 +103,7 @@ pub async fn backlog(api: &Api, command: BacklogCommand) -> Outcome {
 
 pub async fn errors(api: &Api, command: ErrorsCommand) -> Outcome {
     let chosen = format!(
-        "from rowcast.errors where {IN_SCOPE} and ($3 is null or event = $3) and ($4 is null or strpos(lower(cause), lower($4)) > 0) \
+        "from rowcast.errors where {IN_SCOPE} and ($3 is null or event = $3) and rowcast._mentions($4, cause) \
          and ($5 = '' or id = any (string_to_array($5, ',')::bigint[])) order by id"
     );
     let (filter, to) = match &command {
@@ -130,7 +130,7 @@ pub async fn errors(api: &Api, command: ErrorsCommand) -> Outcome {
             ("queued to be resent", format!("select rowcast.resend(array(select id {chosen}), $6)"))
         }
         ErrorsCommand::Discard(_) => ("discarded", format!("select rowcast.discard(array(select id {chosen}))")),
-        _ => return api.download(&format!("select payload {chosen}"), &arguments).await,
+        _ => return api.download(&format!("select payload::text {chosen}"), &arguments).await,
     };
     Ok(output::say(&format!("Events {done}: {}", api.value::<i64>(&call, &arguments).await?))?)
 }

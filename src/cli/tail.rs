@@ -10,18 +10,17 @@ use super::{Outcome, output, setup};
 use crate::capture::{Capture, Reader};
 use crate::daemon::Stop;
 use crate::model::Lsn;
-use crate::postgres::{Error, Session, Settings};
+use crate::postgres::{Error, Settings};
 use crate::store::{Routing, Store, install};
 use crate::wal::Connection;
 
 pub async fn tail(settings: &Settings, table: &str) -> Outcome {
     let stop = Stop::on_signal()?;
-    let store = Arc::new(Store { session: Session::connect(settings).await? });
+    let store = Arc::new(Store::connect(settings).await?);
     let session = &store.session;
     install::preflight(session).await?;
     if !install::is_installed(session).await? {
-        install::apply(session).await?;
-        store.run("update rowcast._installation set only_for_tails = true").await?;
+        install::apply_for_tails(session).await?;
     }
     install::require_current(session).await?;
     let outcome = stop.interrupts(follow(store.clone(), table)).await.unwrap_or(Ok(()));
@@ -32,9 +31,8 @@ pub async fn tail(settings: &Settings, table: &str) -> Outcome {
 async fn follow(store: Arc<Store>, table: &str) -> Outcome {
     let session = &store.session;
     store.run("set idle_session_timeout = 0").await?;
-    let (routing, events): (Routing, _) = store.json("select rowcast._start_tail($1)", &[(&table, Type::TEXT)]).await?;
-    let private_tables = store.json("select rowcast._private_tables()", &[]).await?;
-    let slot: String = store.json("select to_json('rowcast_tail_' || pg_backend_pid())", &[]).await?;
+    let (routing, events, private_tables, slot): (Routing, _, _, String) =
+        store.json("select rowcast._start_tail($1)", &[(&table, Type::TEXT)]).await?;
 
     let mut connection = Connection::beside(session, store.charset().await?).await?;
     setup::watching(&session.settings, connection.pid, connection.create_temporary_slot(&slot)).await?;

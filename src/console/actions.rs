@@ -4,7 +4,7 @@ use super::{Fields, explain};
 use crate::store::api::Api;
 
 const CHOSEN_ERRORS: &str = "from rowcast.errors where (id = {id}::bigint) is not false and (endpoint = {endpoint}) is not false \
-    and (strpos(lower(concat(event, ' ', cause) collate \"C\"), lower({search} collate \"C\")) > 0) is not false order by id";
+    and rowcast._mentions({search}, cause, event) order by id";
 const TICKED_EVENTS: &str =
     "array(select substr(key, 7) from jsonb_object_keys($1::jsonb) key where key like 'event.%')";
 
@@ -12,7 +12,7 @@ const TICKED_EVENTS: &str =
 const ACTIONS: [(&str, &str, &str); 23] = [
     (
         "activate",
-        "activate({entity}, {endpoint}, TICKED_EVENTS, {legal_entity}, {matching}::jsonb, regexp_split_to_array({watch}, '\\s*,\\s*'), {version})",
+        "activate({entity}, {endpoint}, TICKED_EVENTS, {legal_entity}, {matching}::jsonb, rowcast._list({watch}), {version})",
         "Activated.",
     ),
     (
@@ -50,7 +50,7 @@ const ACTIONS: [(&str, &str, &str); 23] = [
     ("cancel_backfill", "cancel_backfill({id}::bigint)", "Cancelled the backfill."),
     ("grant", "grant_privilege({role}, {privilege})", "Granted."),
     ("revoke", "revoke_privilege({role}, {privilege})", "Revoked."),
-    ("assign", "assign_event({event}, {role}, regexp_split_to_array({legal_entities}, '\\s*,\\s*'))", "Assigned."),
+    ("assign", "assign_event({event}, {role}, rowcast._list({legal_entities}))", "Assigned."),
     ("unassign", "unassign_event({event}, {role})", "Unassigned."),
     ("set_setting", "set_setting({name}, {value}, {endpoint})", "Saved the setting."),
     ("reset_setting", "set_setting({name}, null::text, {endpoint})", "Reset the setting."),

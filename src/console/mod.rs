@@ -17,7 +17,7 @@ use axum::extract::{Form, Path, Query, State};
 use axum::http::{StatusCode, header};
 use axum::response::{Html, IntoResponse, Redirect, Response};
 use axum::routing::get;
-use futures_util::TryStreamExt;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::net::TcpListener;
 
@@ -115,11 +115,9 @@ fn status_of(error: &Error) -> StatusCode {
 }
 
 fn explain(error: &Error) -> String {
-    match error {
-        Error::Server(it) if it.code == DENIED && it.hint.is_none() => {
-            format!("{error}\nThis role needs a privilege for that. Another can grant it on the Security page.")
-        }
-        _ => error.to_string().replace("\n  ", "\n"),
+    match error.lacks_privilege() {
+        true => format!("{error}\nThis role needs a privilege for that. Another can grant it on the Security page."),
+        false => error.to_string().replace("\n  ", "\n"),
     }
 }
 
@@ -179,12 +177,11 @@ async fn download(
     let Some(query) = actions::download(&name) else { return StatusCode::NOT_FOUND.into_response() };
     let started = async {
         let api = database.lend().await?;
-        let mut rows = Box::pin(api.stream(&query, &[Some(&serde_json::to_string(&filled(asked))?)]).await?);
-        // The first row is awaited, so that a refusal can still be a status.
-        let rows = futures_util::StreamExt::chain(futures_util::stream::iter(rows.try_next().await?.map(Ok)), rows);
-        Ok(rows.and_then(move |row| {
-            let _outlives_its_rows = &api;
-            std::future::ready(row.try_get(0).map(|line: String| line + "\n"))
+        let mut lines = Box::pin(api.lines(&query, &[Some(&serde_json::to_string(&filled(asked))?)]).await?);
+        // The first line is awaited, so that a refusal can still be a status.
+        let lines = stream::iter(lines.try_next().await?.map(Ok)).chain(lines);
+        Ok(lines.inspect(move |_| {
+            let _outlives_its_lines = &api;
         }))
     };
     let headers = [(header::CONTENT_TYPE, "application/json"), (header::CONTENT_DISPOSITION, "attachment")];

@@ -14,7 +14,7 @@ use crate::store::api::Api;
 
 const PAGE_ROWS: usize = 50;
 /// One more than is shown, which tells whether there is a next page.
-const PAGED: &str = "limit 51 offset coalesce({skip}::bigint, 0)";
+const PAGED: &str = "limit PAGE_ROWS + 1 offset coalesce({skip}::bigint, 0)";
 
 type Query = (&'static str, &'static str);
 
@@ -86,8 +86,8 @@ static PAGES: [Page; 11] = [
     page!("errors" in "errors", "Errors", "errors.html", &[
         ("errors", "
             select id, endpoint, event, state, attempts, last_attempt_at, cause from rowcast.errors
-            where id = any ((select ids from rowcast._error_page({endpoint}, {search}, {below}::bigint, 50))::bigint[]) order by id desc"),
-        ("page", "select older from rowcast._error_page({endpoint}, {search}, {below}::bigint, 50)"),
+            where id = any ((select ids from rowcast._error_page({endpoint}, {search}, {below}::bigint, PAGE_ROWS))::bigint[]) order by id desc"),
+        ("page", "select older from rowcast._error_page({endpoint}, {search}, {below}::bigint, PAGE_ROWS)"),
         ("status", "select errors from rowcast.status"),
         ("endpoints", "select name from rowcast.endpoints order by name"),
     ]),
@@ -147,7 +147,13 @@ impl View {
     pub async fn load(&mut self, api: &Api) -> Result<()> {
         let asked = serde_json::to_string(&self.asked)?;
         for (name, query) in self.page.queries {
-            let objects = match api.objects(&with_fields(&query.replace("PAGED", PAGED)), &[Some(&asked)]).await {
+            let objects = match api
+                .objects(
+                    &with_fields(&query.replace("PAGED", PAGED).replace("PAGE_ROWS", &PAGE_ROWS.to_string())),
+                    &[Some(&asked)],
+                )
+                .await
+            {
                 Err(error) if error.code() == Some(DENIED) && !self.results.is_empty() => Vec::new(),
                 other => other?,
             };

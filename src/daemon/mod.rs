@@ -15,7 +15,7 @@ use self::service::Service;
 pub use self::service::Stop;
 use self::term::Term;
 use crate::metrics::Metrics;
-use crate::postgres::{Error, Result, Session, Settings, within};
+use crate::postgres::{Error, Result, Settings, within};
 use crate::store::{Store, install};
 
 const POLL: Duration = Duration::from_millis(500);
@@ -92,7 +92,7 @@ impl Daemon {
     }
 
     async fn become_leader(&mut self, settings: &Settings) -> Result<Arc<Store>> {
-        let store = Store { session: Session::connect(settings).await? };
+        let store = Store::connect(settings).await?;
         let check = || within(CHECK_LIMIT, install::require_current(&store.session));
         check().await?;
         within(CHECK_LIMIT, install::preflight(&store.session)).await?;

@@ -14,7 +14,7 @@ use tokio::net::TcpListener;
 use tokio::sync::Mutex;
 
 use crate::metrics::Metrics;
-use crate::postgres::{Error, Result, Session, Settings, within};
+use crate::postgres::{Error, Result, Settings, within};
 use crate::store::Store;
 
 /// Below Prometheus's default scrape timeout.
@@ -48,7 +48,7 @@ impl Monitor {
             // Taken out, so that a session that fails or hangs is not used again.
             let store = match kept.take().filter(|store| !store.session.is_closed()) {
                 Some(store) => store,
-                None => Store { session: Session::connect(&self.settings).await? },
+                None => Store::connect(&self.settings).await?,
             };
             let answer = store.json(query, &[]).await?;
             *kept = Some(store);

@@ -4,6 +4,8 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
+use crate::postgres::one_line;
+
 /// Each call that sets the status also feeds the watchdog, and is made only when a step has completed:
 /// a round of the main loop with the database, a look at the lock, or a failed attempt to connect.
 pub struct Service {
@@ -34,7 +36,7 @@ impl Service {
         let changed = self.status != status;
         if changed {
             status.clone_into(&mut self.status);
-            notify(&[NotifyState::Status(&status.replace("\n ", ".").replace('\n', " "))]);
+            notify(&[NotifyState::Status(&one_line(status))]);
         }
         notify(&[NotifyState::Watchdog]);
         changed

@@ -85,7 +85,8 @@ impl Term {
             orders_snapshot: Snapshot::default(),
             metrics,
             delivery: Delivery::new(resume.checkpoint, resume.lanes, resume.windows),
-            couriers: Couriers::new(store.session.settings.clone(), orders.threads)?,
+            couriers: Couriers::new(store.session.settings.clone(), orders.threads)
+                .map_err(|error| Error::Busy(format!("cannot start threads: {error}\n  Lower the setting threads.")))?,
             backfills,
             threads: orders.threads,
             is_outdated: false,
@@ -191,7 +192,8 @@ impl Term {
     }
 
     fn wake_at(&self, now: Micros) -> Instant {
-        let next_call = if self.call.is_none() { self.save_at.min(self.orders_due()) } else { now + SECOND };
+        let next_call =
+            if self.call.is_none() { self.save_at.min(self.orders_due()).min(self.upkeep_at) } else { now + SECOND };
         let wake_at = self.delivery.wake_at().map_or(next_call, |room| room.min(next_call));
         self.epoch.1 + Duration::from_micros((wake_at - self.epoch.0).max(0) as u64)
     }

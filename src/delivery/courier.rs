@@ -14,7 +14,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use crate::endpoint::{self, Connection, Endpoint, Fault, Load, News, Packer, Receipt, Secrets};
+use crate::endpoint::{self, Connection, Endpoint, Fault, News, Packer, Parcel, Receipt, Secrets};
 use crate::model::{Destination, EndpointId, Outgoing};
 use crate::postgres::Settings;
 use crate::store::EndpointRecord;
@@ -115,7 +115,7 @@ fn backoff() -> ExponentialBackoff {
 }
 
 /// What stays the same for as long as a connection lasts.
-struct Route<'a> {
+struct Terms<'a> {
     name: &'a str,
     patience: Duration,
     packer: Packer,
@@ -157,7 +157,7 @@ impl Courier {
 
     async fn connect_and_serve(&mut self, endpoint: &mut dyn Endpoint, destination: &Destination) -> Result<(), Fault> {
         let (secrets, profile) = (Secrets::of(destination)?, endpoint.profile());
-        let route = Route {
+        let terms = Terms {
             name: &destination.name,
             patience: profile.patience,
             packer: Packer::new(destination, profile)?,
@@ -169,7 +169,7 @@ impl Courier {
                 connection = endpoint.connect(&secrets) => connection?,
                 () = &mut outdated => return Ok(()),
             };
-            self.serve(&*connection, route, outdated).await?;
+            self.serve(&*connection, terms, outdated).await?;
             let _ = timeout(GOODBYE_LIMIT, connection.close()).await;
             Ok(())
         };
@@ -179,23 +179,23 @@ impl Courier {
     async fn serve(
         &mut self,
         connection: &dyn Connection,
-        Route { name, patience, packer, secrets }: Route<'_>,
+        Terms { name, patience, packer, secrets }: Terms<'_>,
         mut outdated: impl Future + Unpin,
     ) -> Result<(), Fault> {
         let (sender, mut batches) = mpsc::unbounded_channel();
         let _ =
             self.reports.send((self.id, Report::Connected { capacity: packer.most_events_in_flight() }, Some(sender)));
-        let (mut loads, mut sending, mut receipts) = (VecDeque::<Load>::new(), None, VecDeque::new());
+        let (mut parcels, mut sending, mut receipts) = (VecDeque::<Parcel>::new(), None, VecDeque::new());
         let mut news = connection.news();
         let mut deadline = std::pin::pin!(sleep_until(Instant::now()));
         let (mut blocked, mut handing_over) = (false, false);
         loop {
             if sending.is_none()
                 && !handing_over
-                && let Some(mut load) = loads.pop_front()
+                && let Some(mut parcel) = parcels.pop_front()
             {
-                let sent = connection.send(std::mem::take(&mut load.messages));
-                sending = Some(sent.map(|confirms| confirms.map(|receipt| load.unpack(receipt))));
+                let sent = connection.send(std::mem::take(&mut parcel.messages));
+                sending = Some(sent.map(|confirms| confirms.map(|receipt| parcel.unpack(receipt))));
             }
             let is_busy = sending.is_some() || !receipts.is_empty();
             if handing_over && !is_busy {
@@ -237,7 +237,7 @@ impl Courier {
                     continue;
                 }
                 Some(batch) = batches.recv(), if sending.is_none() && !handing_over => {
-                    loads.extend(packer.pack(batch));
+                    parcels.extend(packer.pack(batch));
                     if is_busy {
                         continue;
                     }

@@ -1,6 +1,6 @@
 //! Whether an endpoint can be sent to, and how much at once.
 
-use crate::model::{EndpointId, Micros, SECOND};
+use crate::model::{Destination, EndpointId, Micros, SECOND};
 use crate::store::{EndpointRecord, OutletRecord};
 
 /// Shared among the endpoints that are busy, down to the least.
@@ -10,6 +10,8 @@ const LEAST_SHARE: usize = 512 << 10;
 #[derive(Debug, Default)]
 pub struct Link {
     pub name: String,
+    /// `None` while the endpoint is removed or not known yet.
+    destination: Option<Destination>,
     /// How many other endpoints were busy at the last save.
     pub rivals: usize,
     /// Zero while the endpoint is paused, removed or not known yet.
@@ -32,8 +34,11 @@ pub struct Link {
 impl Link {
     pub fn configure(&mut self, record: Option<&EndpointRecord>) {
         self.max_in_flight = record.filter(|record| !record.paused).map_or(0, |record| record.max_in_flight);
-        if let Some(record) = record {
-            self.name.clone_from(&record.destination.name);
+        let destination = record.map(|record| &record.destination);
+        if self.destination.as_ref() != destination {
+            // What failed is gone.
+            (self.destination, self.fault) = (destination.cloned(), None);
+            destination.into_iter().for_each(|destination| self.name.clone_from(&destination.name));
         }
     }
 
@@ -63,7 +68,7 @@ impl Link {
     }
 
     pub fn trouble(&self) -> Option<&String> {
-        self.blocked.as_ref().or(self.fault.as_ref())
+        self.destination.as_ref().and(self.blocked.as_ref().or(self.fault.as_ref()))
     }
 
     /// Connected again after a fault, but nothing has been confirmed yet.

@@ -34,11 +34,11 @@ struct Options {
 
 pub struct Amqp1 {
     server: Server,
-    route: Route,
+    envelope: Envelope,
 }
 
 #[derive(Clone)]
-struct Route {
+struct Envelope {
     name: String,
     address: String,
     headers: Headers,
@@ -52,7 +52,7 @@ impl Amqp1 {
         let headers = always.into_iter().chain(headers).collect::<Vec<_>>().into();
         Ok(Self {
             server: Server::of(destination, tls, if tls { 5671 } else { 5672 }),
-            route: Route {
+            envelope: Envelope {
                 name: format!("rowcast-{}", destination.name),
                 address,
                 headers,
@@ -74,22 +74,22 @@ fn login(server: &Server, secrets: &Secrets) -> SaslProfile {
     }
 }
 
-async fn attach(server: Server, host: Host, route: &Route, secrets: &Secrets) -> Result<Link, Fault> {
+async fn attach(server: Server, host: Host, envelope: &Envelope, secrets: &Secrets) -> Result<Publisher, Fault> {
     let (transport, cut) = server.dial(&host).await?;
     // RabbitMQ's way to name a vhost.
     let hostname = server.path().map_or(host.name, |vhost| format!("vhost:{vhost}"));
-    let builder = fe2o3_amqp::Connection::builder().container_id(&route.name).hostname(&*hostname);
+    let builder = fe2o3_amqp::Connection::builder().container_id(&envelope.name).hostname(&*hostname);
     let builder = builder.idle_time_out(IDLE_LIMIT_MS).sasl_profile(login(&server, secrets));
     let mut connection = builder.open_with_stream(transport).await.map_err(Fault::of)?;
     let mut session = Session::begin(&mut connection).await.map_err(Fault::of)?;
-    let sender = Sender::builder().name(&route.name).source(Source::default()).target(&*route.address);
+    let sender = Sender::builder().name(&envelope.name).source(Source::default()).target(&*envelope.address);
     let sender = sender.sender_settle_mode(SenderSettleMode::Unsettled).attach(&mut session).await;
-    let sender = sender.map_err(|error| Fault::of(format_args!("cannot send to {}: {error}", route.address)))?;
+    let sender = sender.map_err(|error| Fault::of(format_args!("cannot send to {}: {error}", envelope.address)))?;
     let size_limit = sender.max_message_size().unwrap_or(ASSUMED_SIZE_LIMIT) as usize;
-    Ok(Link {
+    Ok(Publisher {
         sender: Mutex::new(sender),
         ends: Mutex::new((session, connection)),
-        route: route.clone(),
+        envelope: envelope.clone(),
         size_limit,
         _cut: cut,
     })
@@ -98,32 +98,32 @@ async fn attach(server: Server, host: Host, route: &Route, secrets: &Secrets) ->
 impl Endpoint for Amqp1 {
     fn connect<'a>(&'a mut self, secrets: &'a Secrets) -> Connecting<'a> {
         async move {
-            let link = self.server.any_host(|server, host| attach(server, host, &self.route, secrets)).await?;
+            let link = self.server.any_host(|server, host| attach(server, host, &self.envelope, secrets)).await?;
             Ok(Box::new(link) as Box<dyn Connection>)
         }
         .boxed()
     }
 
     fn profile(&self) -> Profile {
-        let bundling = Bundling::Sharing(self.route.headers.properties().cloned().collect());
+        let bundling = Bundling::Sharing(self.envelope.headers.properties().cloned().collect());
         // Sending waits for the receiver's credit, and a slow one must still be seen to confirm.
         Profile { per_send: 128, bundling, ..Profile::default() }
     }
 }
 
-struct Link {
+struct Publisher {
     sender: Mutex<Sender>,
     ends: Mutex<(SessionHandle<()>, ConnectionHandle<()>)>,
-    route: Route,
+    envelope: Envelope,
     size_limit: usize,
     _cut: Cut,
 }
 
-impl Link {
+impl Publisher {
     fn encode(&self, message: &Message) -> Result<messaging::Message<Data>, String> {
         message.too_large(self.size_limit, "the broker's limit").map_or(Ok(()), Err)?;
         let (values, mut filterable) = (Properties::of(&message.event), ApplicationProperties::builder());
-        for (name, text) in self.route.headers.of(&values)? {
+        for (name, text) in self.envelope.headers.of(&values)? {
             // Typed, so that a subscription's filter can compare them.
             let typed = match Property::named(name) {
                 Property::Column(column) => values.column(&column).and_then(|json| {
@@ -154,8 +154,10 @@ impl Link {
         use messaging::Outcome::{Accepted, Rejected, Released};
         match outcome {
             Ok(Accepted(_)) => Outcome::Accepted,
-            Ok(Released(_)) if self.route.on_unroutable == OnUnroutable::Drop => Outcome::Accepted,
-            Ok(Released(_)) => Outcome::Refused(format!("unroutable: no queue takes it from {}", self.route.address)),
+            Ok(Released(_)) if self.envelope.on_unroutable == OnUnroutable::Drop => Outcome::Accepted,
+            Ok(Released(_)) => {
+                Outcome::Refused(format!("unroutable: no queue takes it from {}", self.envelope.address))
+            }
             Ok(Rejected(messaging::Rejected { error: Some(error) })) => {
                 let cause = quoted(format_args!(
                     "rejected: {:?} {}",
@@ -181,7 +183,7 @@ fn is_about_the_message(error: &definitions::Error) -> bool {
     }
 }
 
-impl Connection for Link {
+impl Connection for Publisher {
     #[expect(clippy::async_yields_async, reason = "the confirms are awaited while later batches are sent")]
     fn send(&self, messages: Vec<Message>) -> BoxFuture<'_, Confirms<'_>> {
         async move {

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::format::Native;
 use crate::model::Destination;
-use crate::postgres::{Error, Session, Settings};
+use crate::postgres::{Error, Session, Settings, one_line};
 
 /// Each handler is a subtransaction, and past 64 in one transaction every snapshot on the server gets slower.
 pub const HANDLED_PER_TRANSACTION: usize = 16;
@@ -26,7 +26,7 @@ struct Runner(InDatabase, Session);
 
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
-        Self(error.to_string().replace("\n ", "."))
+        Self(one_line(error))
     }
 }
 

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, ready};
+use futures_util::future::{BoxFuture, pending, ready};
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::{Header, OwnedHeaders};
@@ -20,6 +20,8 @@ use super::{
     Bundling, Confirms, Connecting, Connection, Endpoint, Fault, Message, News, Outcome, Profile, Receipt, Secrets,
 };
 use crate::model::{Destination, MILLISECOND};
+
+const NO_TOPIC: &str = "unroutable: there is no topic";
 
 /// The endpoint's `properties` may replace these.
 const DEFAULTS: [(&str, &str); 6] = [
@@ -179,9 +181,7 @@ fn judge(error: &KafkaError, topic: &str) -> Outcome {
         Some(Code::MessageSizeTooLarge) => {
             Outcome::Refused("too large for message.max.bytes, of the producer or the topic".into())
         }
-        Some(Code::UnknownTopic | Code::UnknownTopicOrPartition) => {
-            Outcome::Refused(format!("unroutable: there is no topic {topic}"))
-        }
+        Some(Code::UnknownTopic | Code::UnknownTopicOrPartition) => Outcome::Refused(format!("{NO_TOPIC} {topic}")),
         Some(Code::InvalidTopic | Code::InvalidRecord | Code::InvalidTimestamp | Code::InvalidArgument) => {
             Outcome::Refused(format!("topic {topic}: {error}"))
         }
@@ -191,8 +191,9 @@ fn judge(error: &KafkaError, topic: &str) -> Outcome {
 
 impl Connection for Sink {
     fn send(&self, messages: Vec<Message>) -> BoxFuture<'_, Confirms<'_>> {
+        let Some(producer) = &self.producer else { return pending().boxed() };
         let mut deliveries = Vec::with_capacity(messages.len());
-        for (producer, message) in self.producer.iter().cycle().zip(&messages) {
+        for message in &messages {
             deliveries.push(self.produce(producer, message));
             if matches!(deliveries.last(), Some(Err(Outcome::Failed(_)))) {
                 break;
@@ -200,10 +201,10 @@ impl Connection for Sink {
         }
         let confirms = async move {
             let mut receipt = Receipt::default();
-            for ((producer, message), delivery) in self.producer.iter().cycle().zip(&messages).zip(deliveries) {
+            for (message, delivery) in messages.iter().zip(deliveries) {
                 let outcome = match report(delivery).await {
                     // The broker refuses a whole batch for one record's fault.
-                    Outcome::Refused(cause) if !cause.starts_with("unroutable") => {
+                    Outcome::Refused(cause) if !cause.starts_with(NO_TOPIC) => {
                         report(self.produce(producer, message)).await
                     }
                     other => other,

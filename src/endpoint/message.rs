@@ -3,9 +3,10 @@
 //! A bundle is a run of neighbours, so packing never changes the order. An event that is sent again goes alone,
 //! so one that spoiled a bundle does not spoil the next.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::borrow::Cow;
 use std::sync::Arc;
 
+use ring::digest;
 use serde::Deserialize;
 
 use super::address::{Properties, Property};
@@ -56,9 +57,9 @@ impl Message {
         if self.others.is_empty() {
             return itoa::Buffer::new().format(self.event.number.0).into();
         }
-        let mut numbers = DefaultHasher::new();
-        self.others.iter().for_each(|event| event.number.hash(&mut numbers));
-        format!("{}-{:016x}", self.event.number.0, numbers.finish())
+        let mut numbers = digest::Context::new(&digest::SHA256);
+        self.others.iter().for_each(|event| numbers.update(&event.number.0.to_be_bytes()));
+        format!("{}-{}", self.event.number.0, hex::encode(&numbers.finish().as_ref()[..8]))
     }
 
     /// The name that all of its events have, if they have one.
@@ -67,20 +68,23 @@ impl Message {
     }
 
     pub fn too_large(&self, limit: usize, whose: &str) -> Option<String> {
-        let bytes = self.body().len();
-        (bytes > limit).then(|| format!("too large: {bytes} bytes, and {whose} is {limit}"))
+        too_large(self.body().len(), limit, whose)
     }
+}
+
+fn too_large(bytes: usize, limit: usize, whose: &str) -> Option<String> {
+    (bytes > limit).then(|| format!("too large: {bytes} bytes, and {whose} is {limit}"))
 }
 
 /// The messages of one `send`.
 #[derive(Default)]
-pub struct Load {
+pub struct Parcel {
     pub messages: Vec<Message>,
     /// In the order of the events: how many the next message holds, or why the next event is in none.
     plan: Vec<Result<usize, String>>,
 }
 
-impl Load {
+impl Parcel {
     /// The receipt for its events.
     pub fn unpack(self, messages: Receipt) -> Receipt {
         let (mut refused, mut indexes) = (messages.refused.into_iter().peekable(), 0..messages.settled);
@@ -135,19 +139,23 @@ impl Packer {
         self.profile.in_flight.saturating_mul(self.bundle_size.unwrap_or(1))
     }
 
-    pub fn pack(&self, batch: Vec<Outgoing>) -> Vec<Load> {
-        let (mut loads, mut load, mut scratch) = (Vec::new(), Load::default(), Vec::new());
-        load.messages.reserve(self.profile.per_send.min(batch.len() / self.bundle_size.unwrap_or(1)));
+    pub fn pack(&self, batch: Vec<Outgoing>) -> Vec<Parcel> {
+        let (mut parcels, mut parcel, mut scratch) = (Vec::new(), Parcel::default(), Vec::new());
+        parcel.messages.reserve(self.profile.per_send.min(batch.len() / self.bundle_size.unwrap_or(1)));
+        let mut shared = Vec::new();
         for outgoing in batch {
             let message = match self.single(outgoing, &mut scratch) {
                 Ok(message) => message,
                 Err(cause) => {
-                    load.plan.push(Err(cause));
+                    parcel.plan.push(Err(cause));
                     continue;
                 }
             };
-            if let (Some(bundle), Some(Ok(count))) = (load.messages.last_mut(), load.plan.last_mut())
-                && self.can_join(bundle, &message, scratch.len())
+            if let (Some(bundle), Some(Ok(count))) = (parcel.messages.last_mut(), parcel.plan.last_mut())
+                && self.has_room(bundle, &message, scratch.len())
+                && self
+                    .shared_values(&message.event)
+                    .eq(shared.iter().map(|value: &Option<String>| value.as_deref().map(Cow::from)))
             {
                 bundle.body.pop();
                 bundle.body.push(b',');
@@ -156,14 +164,17 @@ impl Packer {
                 *count += 1;
                 continue;
             }
-            if load.messages.len() == self.profile.per_send {
-                loads.push(std::mem::take(&mut load));
+            if parcel.messages.len() == self.profile.per_send {
+                parcels.push(std::mem::take(&mut parcel));
             }
-            load.messages.push(Message { body: scratch.clone(), ..message });
-            load.plan.push(Ok(1));
+            if self.bundle_size.is_some() {
+                shared = self.shared_values(&message.event).map(|value| value.map(Cow::into_owned)).collect();
+            }
+            parcel.messages.push(Message { body: scratch.clone(), ..message });
+            parcel.plan.push(Ok(1));
         }
-        loads.push(load);
-        loads
+        parcels.push(parcel);
+        parcels
     }
 
     /// The message for one event. Its body is left in `body`, unless it is the event's own.
@@ -187,22 +198,24 @@ impl Packer {
         }
         body.extend(is_array.then_some(b']'));
         let bytes = if body.is_empty() { event.body.len() } else { body.len() };
-        if let Some(limit) = max_bytes.filter(|&limit| bytes > limit) {
-            return Err(format!("too large: {bytes} bytes, and the endpoint's max_bytes is {limit}"));
+        if let Some(cause) = max_bytes.and_then(|limit| too_large(bytes, limit, "the endpoint's max_bytes")) {
+            return Err(cause);
         }
         let (lane, content_type) = ((!is_retry).then_some(entity_id), format.content_type(is_array));
         Ok(Message { event, lane, entity_id, content_type, others: Vec::new(), body: Vec::new() })
     }
 
-    fn can_join(&self, bundle: &Message, next: &Message, bytes: usize) -> bool {
-        let agree = |shared: &[Property]| {
-            let (first, next) = (Properties::of(&bundle.event), Properties::of(&next.event));
-            shared.iter().all(|property| first.get(property) == next.get(property))
-        };
+    fn has_room(&self, bundle: &Message, next: &Message, bytes: usize) -> bool {
         self.bundle_size.is_some_and(|size| bundle.others.len() + 1 < size)
             && bundle.lane.and(next.lane).is_some()
             && bundle.body.len() + bytes <= self.options.max_bytes.unwrap_or(BUNDLE_BYTES).min(BUNDLE_BYTES)
-            && !matches!(&self.profile.bundling, Bundling::Sharing(shared) if !agree(shared))
+    }
+
+    /// What the events of a bundle must agree in.
+    fn shared_values<'a>(&'a self, event: &'a Event) -> impl Iterator<Item = Option<Cow<'a, str>>> {
+        let shared = if let Bundling::Sharing(shared) = &self.profile.bundling { &shared[..] } else { &[] };
+        let properties = Properties::of(event);
+        shared.iter().map(move |property| properties.get(property))
     }
 }
 
@@ -229,10 +242,10 @@ mod tests {
                 Outgoing { event: Arc::new(format::tests::event(fields)), entity_id: EntityId(1), is_retry }
             });
             let (mut first, mut sent) = (0, Vec::new());
-            for load in (Packer { options, profile, bundle_size: Some(size) }).pack(outgoing.collect()) {
-                prop_assert!(load.messages.len() <= per_send);
+            for parcel in (Packer { options, profile, bundle_size: Some(size) }).pack(outgoing.collect()) {
+                prop_assert!(parcel.messages.len() <= per_send);
                 let mut spoiled = Vec::new();
-                let receipt = load.messages.iter().map(|message| {
+                let receipt = parcel.messages.iter().map(|message| {
                     let bodies: Vec<Value> = serde_json::from_slice(message.body()).unwrap();
                     let numbers: Vec<_> = bodies.iter().map(|body| body["control_number"].as_i64().unwrap()).collect();
                     assert!(numbers.len() <= size && message.body().len() <= 800 && message.name().is_some());
@@ -244,7 +257,7 @@ mod tests {
                     spoiled = numbers;
                     Outcome::Refused(String::new())
                 }).collect();
-                let receipt = load.unpack(receipt);
+                let receipt = parcel.unpack(receipt);
                 let range = first..first + receipt.settled;
                 let expected = range.clone().filter(|&number| events[number].1 == 900 || spoiled.contains(&(number as i64)));
                 prop_assert!(receipt.refused.iter().map(|(index, _)| first + index).eq(expected));

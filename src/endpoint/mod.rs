@@ -25,7 +25,7 @@ use futures_util::future::{pending, ready};
 use serde::de::DeserializeOwned;
 
 pub use self::address::Property;
-pub use self::message::{Bundling, Load, Message, Packer};
+pub use self::message::{Bundling, Message, Packer, Parcel};
 pub use self::secrets::Secrets;
 pub use crate::model::Destination;
 use crate::postgres::Settings;

@@ -15,6 +15,8 @@ use tokio::net::{TcpStream, UnixStream};
 use super::settings::{Host, SslMode, socket_path};
 use super::{Error, Result, Settings, tls, within};
 
+const NOT_AUTHORIZED: &str = "28000";
+
 /// One address of one host.
 #[derive(Clone, Debug)]
 pub struct Server {
@@ -113,11 +115,11 @@ where
         Err(error) if matches!(mode, SslMode::Allow | SslMode::Prefer) => error,
         outcome => return outcome,
     };
-    // 28000 is pg_hba.conf's refusal, which may depend on encryption; any other answer would only be repeated.
+    // pg_hba.conf's refusal may depend on encryption; any other answer would only be repeated.
     match first {
-        Error::Server(ref error) if error.code != "28000" => Err(first),
+        Error::Server(ref error) if error.code != NOT_AUTHORIZED => Err(first),
         Error::Server(_) => attempt(!encrypt_first).await.map_err(|second| match second.code() {
-            Some(code) if code != "28000" => second,
+            Some(code) if code != NOT_AUTHORIZED => second,
             _ => first,
         }),
         Error::Configuration(_) => Err(first),

@@ -52,6 +52,11 @@ impl Error {
             _ => None,
         }
     }
+
+    /// Whether PostgreSQL itself denied it, which it does without a remedy.
+    pub fn lacks_privilege(&self) -> bool {
+        matches!(self, Self::Server(error) if error.code == DENIED && error.hint.is_none())
+    }
 }
 
 impl From<std::io::Error> for Error {
@@ -79,6 +84,11 @@ impl From<tokio_postgres::Error> for Error {
             (None, None) => Self::Lost(error.to_string()),
         }
     }
+}
+
+/// An error with its remedy as a sentence of its own.
+pub fn one_line(error: impl fmt::Display) -> String {
+    error.to_string().replace("\n ", ".").replace('\n', " ")
 }
 
 /// Treats silence as a lost connection, which is all that a half-open one shows.

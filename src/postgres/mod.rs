@@ -9,7 +9,7 @@ mod settings;
 mod tls;
 
 pub use dial::{Server, Transport, dial};
-pub use error::{DENIED, Error, LOCK_NOT_AVAILABLE, Result, ServerError, within};
+pub use error::{DENIED, Error, LOCK_NOT_AVAILABLE, Result, ServerError, one_line, within};
 pub use session::Session;
 pub use settings::{ChannelBinding, Settings};
 pub use tls::crypto_provider;

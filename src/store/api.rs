@@ -3,13 +3,13 @@
 use std::time::{Duration, Instant};
 
 use backon::{ConstantBuilder, Retryable};
-use futures_util::TryStreamExt;
+use futures_util::{Stream, StreamExt, TryStreamExt};
 use serde_json::value::RawValue;
 use tokio_postgres::types::{FromSqlOwned, Json, Type};
 use tokio_postgres::{Row, RowStream};
 
 use super::install;
-use crate::postgres::{Error, LOCK_NOT_AVAILABLE, Result, Session, Settings};
+use crate::postgres::{DENIED, Error, LOCK_NOT_AVAILABLE, Result, ServerError, Session, Settings};
 
 const LOCK_RETRIES: usize = 10;
 const TEST_LIMIT: Duration = Duration::from_secs(30);
@@ -37,9 +37,24 @@ impl Api {
             .await
     }
 
-    pub async fn stream(&self, sql: &str, arguments: &Texts<'_>) -> Result<RowStream> {
+    async fn stream(&self, sql: &str, arguments: &Texts<'_>) -> Result<RowStream> {
         let parameters: Vec<_> = arguments.iter().map(|text| (text, Type::TEXT)).collect();
         Ok(self.session.query_typed_raw(sql, parameters).await?)
+    }
+
+    /// A query's one column as lines of a file, without holding them all. Null is a payload that the role may not read.
+    pub async fn lines(
+        &self,
+        query: &str,
+        arguments: &Texts<'_>,
+    ) -> Result<impl Stream<Item = Result<String>> + use<>> {
+        let hidden = || {
+            let message = "some events are from a table that this role may not read in full".into();
+            let hint = Some("Narrow the choice, or grant the role SELECT on that table.".into());
+            Error::Server(ServerError { code: DENIED.into(), message, detail: None, hint })
+        };
+        let rows = self.stream(query, arguments).await?;
+        Ok(rows.map(move |row| Ok(row?.try_get::<_, Option<String>>(0)?.ok_or_else(hidden)? + "\n")))
     }
 
     /// The first column of a statement's one row.

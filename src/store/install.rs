@@ -26,10 +26,10 @@ const API: &[&str] = &[
     include_str!("../../sql/api/tail.sql"),
     include_str!("../../sql/api/business_events.sql"),
     include_str!("../../sql/api/subscriptions.sql"),
+    include_str!("../../sql/api/limits.sql"),
     include_str!("../../sql/api/backfills.sql"),
     include_str!("../../sql/api/catalog.sql"),
     include_str!("../../sql/api/roles.sql"),
-    include_str!("../../sql/api/limits.sql"),
     include_str!("../../sql/api/storage.sql"),
     include_str!("../../sql/api/errors.sql"),
     include_str!("../../sql/api/backlog.sql"),
@@ -121,7 +121,7 @@ fn is_newer() -> String {
 }
 
 fn api_digest() -> String {
-    digest(&SHA256, (API.concat() + FINISH).as_bytes()).as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(digest(&SHA256, (API.concat() + FINISH).as_bytes()))
 }
 
 pub async fn is_installed(session: &Session) -> Result<bool> {
@@ -144,6 +144,11 @@ pub async fn preflight(session: &Session) -> Result<()> {
 pub async fn apply(session: &Session) -> Result<()> {
     // One simple query is one transaction.
     Ok(session.batch_execute(&script()).await?)
+}
+
+/// An installation that goes when the last tail ends.
+pub async fn apply_for_tails(session: &Session) -> Result<()> {
+    Ok(session.batch_execute(&(script() + "update rowcast._installation set only_for_tails = true")).await?)
 }
 
 /// Fails, with the remedy, unless the schema is the one that this binary installs.

@@ -6,15 +6,17 @@ pub mod install;
 mod records;
 mod routing;
 
+use std::time::Duration;
+
 pub use records::*;
 pub use routing::*;
 use serde::de::DeserializeOwned;
-use std::time::Duration;
+use tokio::sync::{Mutex, MutexGuard};
 use tokio_postgres::Row;
 use tokio_postgres::types::{FromSql, Json, ToSql, Type};
 
 use crate::model::{BackfillId, ControlNumber, ErrorId, Event, LaneId, Oid};
-use crate::postgres::{Result, Session, within};
+use crate::postgres::{Result, Session, Settings, within};
 
 /// Longer than any call takes, and short enough to notice a half-open connection within a minute.
 const CALL_LIMIT: Duration = Duration::from_secs(45);
@@ -26,9 +28,15 @@ type Parameters<'a> = [(&'a (dyn ToSql + Sync), Type)];
 
 pub struct Store {
     pub session: Session,
+    /// Locked for each call. Another task's failure inside a save's transaction would turn its commit into a silent rollback.
+    in_transaction: Mutex<bool>,
 }
 
 impl Store {
+    pub async fn connect(settings: &Settings) -> Result<Self> {
+        Ok(Self { session: Session::connect(settings).await?, in_transaction: Mutex::default() })
+    }
+
     /// Makes this session fit to lead: it ends if the daemon freezes, and its commits are durable.
     /// They wait for no standby, which might be this very daemon; `Acknowledger` covers failover.
     pub async fn prepare_to_lead(&self) -> Result<()> {
@@ -36,7 +44,8 @@ impl Store {
     }
 
     pub async fn run(&self, sql: &str) -> Result<()> {
-        within(CALL_LIMIT, async { Ok(self.session.batch_execute(sql).await?) }).await
+        let _turn = self.turn().await?;
+        self.execute(sql).await
     }
 
     pub async fn try_to_lead(&self) -> Result<bool> {
@@ -52,17 +61,20 @@ impl Store {
     }
 
     pub async fn save(&self, mut save: Save) -> Result<()> {
+        let mut in_transaction = self.turn().await?;
         if save.bytes() <= PART_BYTES {
             return self.write(&save).await;
         }
-        self.run("begin").await?;
+        *in_transaction = true;
+        self.execute("begin").await?;
         while save.bytes() > PART_BYTES {
             let batches = first_part(&mut save.batches, |batch| batch.payload.len());
             let failures = first_part(&mut save.failures, |failure| failure.event.weight());
             self.write(&Save { batches, failures, ..Save::default() }).await?;
         }
         self.write(&save).await?;
-        self.run("commit").await
+        *in_transaction = false;
+        self.execute("commit").await
     }
 
     async fn write(&self, save: &Save) -> Result<()> {
@@ -70,7 +82,7 @@ impl Store {
         let failures: Vec<&[u8]> = save.failures.iter().map(|failure| &*failure.event.body).collect();
         let parameters: &Parameters<'_> =
             &[(&Json(save), Type::JSONB), (&batches, Type::BYTEA_ARRAY), (&failures, Type::BYTEA_ARRAY)];
-        self.rows("select rowcast._save($1, $2, $3)", parameters).await.map(drop)
+        self.query("select rowcast._save($1, $2, $3)", parameters).await.map(drop)
     }
 
     /// The lane's next stored events, up to about `most_bytes`. Empty only if there are none.
@@ -121,8 +133,26 @@ impl Store {
         self.rows("select rowcast._report_gap($1)", &[(&cause, Type::TEXT)]).await.map(drop)
     }
 
-    async fn rows(&self, sql: &str, parameters: &Parameters<'_>) -> Result<Vec<Row>> {
+    /// Waits for the session, and ends the transaction of a save that failed or was dropped.
+    async fn turn(&self) -> Result<MutexGuard<'_, bool>> {
+        let mut in_transaction = self.in_transaction.lock().await;
+        if std::mem::take(&mut *in_transaction) {
+            self.execute("rollback").await?;
+        }
+        Ok(in_transaction)
+    }
+
+    async fn execute(&self, sql: &str) -> Result<()> {
+        within(CALL_LIMIT, async { Ok(self.session.batch_execute(sql).await?) }).await
+    }
+
+    async fn query(&self, sql: &str, parameters: &Parameters<'_>) -> Result<Vec<Row>> {
         within(CALL_LIMIT, async { Ok(self.session.query_typed(sql, parameters).await?) }).await
+    }
+
+    async fn rows(&self, sql: &str, parameters: &Parameters<'_>) -> Result<Vec<Row>> {
+        let _turn = self.turn().await?;
+        self.query(sql, parameters).await
     }
 
     async fn rows_for(&self, sql: &str, numbers: &[i64]) -> Result<Vec<Row>> {
@@ -131,6 +161,7 @@ impl Store {
     }
 
     async fn value<T: for<'a> FromSql<'a>>(&self, sql: &str, parameters: &Parameters<'_>) -> Result<T> {
+        let _turn = self.turn().await?;
         within(CALL_LIMIT, async { Ok(self.session.query_typed_one(sql, parameters).await?.try_get(0)?) }).await
     }
 

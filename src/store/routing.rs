@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bigdecimal::BigDecimal;
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use crate::model::{EndpointId, EntityId, Oid};
@@ -79,10 +79,11 @@ pub struct Condition {
     pub column: String,
     pub negated: bool,
     pub null: bool,
-    pub numbers: Vec<Decimal>,
+    /// Numbers travel as strings, so that they never pass through a float.
+    pub numbers: Vec<BigDecimal>,
     /// Strings and booleans, as JSON.
     pub others: Vec<String>,
-    pub bounds: Vec<(Bound, Decimal)>,
+    pub bounds: Vec<(Bound, BigDecimal)>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -92,16 +93,6 @@ pub enum Bound {
     Gte,
     Lt,
     Lte,
-}
-
-/// Travels as a string, so that it never passes through a float.
-#[derive(Debug)]
-pub struct Decimal(pub BigDecimal);
-
-impl<'de> Deserialize<'de> for Decimal {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?.parse().map(Self).map_err(serde::de::Error::custom)
-    }
 }
 
 /// What a transaction says of itself. Its later events carry it.

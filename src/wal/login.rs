@@ -93,10 +93,12 @@ impl Connection {
     }
 
     async fn scram(&mut self, mechanism: &str, mut scram: sasl::ScramSha256) -> Result<()> {
+        let unproven =
+            |error| Error::Unreachable(format!("the server did not prove that it knows the password: {error}"));
         self.send(|out| frontend::sasl_initial_response(mechanism, scram.message(), out)).await?;
-        scram.update(&self.expect(SASL_CONTINUE).await?)?;
+        scram.update(&self.expect(SASL_CONTINUE).await?).map_err(unproven)?;
         self.send(|out: &mut BytesMut| frontend::sasl_response(scram.message(), out)).await?;
-        Ok(scram.finish(&self.expect(SASL_FINAL).await?)?)
+        scram.finish(&self.expect(SASL_FINAL).await?).map_err(unproven)
     }
 
     async fn challenge(&mut self) -> Result<(u32, Vec<u8>)> {

@@ -70,11 +70,7 @@ pub enum Value<'a> {
 pub fn decode<'a>(message: &'a [u8], charset: &Charset) -> Result<Message<'a>> {
     let cursor = &mut Cursor(message);
     Ok(match cursor.u8()? {
-        b'B' => Message::Begin(Transaction {
-            commit_lsn: Lsn(cursor.u64()?),
-            committed_at: cursor.time()?,
-            id: cursor.u32()?,
-        }),
+        b'B' => Message::Begin(transaction(cursor)?),
         b'C' => {
             let _flags_and_commit_lsn = cursor.bytes(9)?;
             Message::Commit { end_lsn: Lsn(cursor.u64()?) }
@@ -91,6 +87,15 @@ pub fn decode<'a>(message: &'a [u8], charset: &Charset) -> Result<Message<'a>> {
         b'O' | b'Y' | b'M' | b'A' => Message::Other,
         other => return Err(unexpected("message", other)),
     })
+}
+
+/// The transaction that the message begins, if it begins one.
+pub fn begun(message: &[u8]) -> Option<Transaction> {
+    transaction(&mut Cursor(message.strip_prefix(b"B")?)).ok()
+}
+
+fn transaction(cursor: &mut Cursor<'_>) -> Result<Transaction> {
+    Ok(Transaction { commit_lsn: Lsn(cursor.u64()?), committed_at: cursor.time()?, id: cursor.u32()? })
 }
 
 fn relation(cursor: &mut Cursor<'_>, charset: &Charset) -> Result<Relation> {

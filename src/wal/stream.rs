@@ -9,10 +9,11 @@ use bytes::{BufMut, Bytes};
 use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
+use tokio::time::Instant;
 
-use super::Connection;
 use super::charset::Charset;
 use super::wire::{Cursor, Inbox, POSTGRES_EPOCH, READ_SIZE, report};
+use super::{Connection, pgoutput};
 use crate::model::{Lsn, MILLISECOND, Micros};
 use crate::postgres::{Error, Result, ServerError, Transport};
 
@@ -23,8 +24,14 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(45);
 const BEHIND: Micros = 20 * MILLISECOND;
 /// The walsender writes each message separately. While its reader looks away, TCP joins them into large segments,
 /// which doubles its speed. A Unix socket only queues them, and is full after a millisecond.
-const TCP_NAP: Duration = Duration::from_millis(20);
-const UNIX_NAP: Duration = Duration::from_millis(1);
+const TCP_NAP: Nap = Nap { length: Duration::from_millis(20), unless_read: READ_SIZE / 8 * 7 };
+const UNIX_NAP: Nap = Nap { length: Duration::from_millis(1), unless_read: 64 << 10 };
+
+/// The least time from one read to the next while behind, unless a read was so large that the socket may fill.
+struct Nap {
+    length: Duration,
+    unless_read: usize,
+}
 
 pub enum Item {
     /// One pgoutput message.
@@ -41,9 +48,9 @@ pub struct Stream {
     socket: ReadHalf<Transport>,
     inbox: Inbox,
     status: AbortHandle,
-    last_read_was_short: bool,
     behind: bool,
-    nap: Duration,
+    nap: Nap,
+    nap_ends: Option<Instant>,
 }
 
 impl Stream {
@@ -54,18 +61,18 @@ impl Stream {
         let nap = if transport.server.is_tcp() { TCP_NAP } else { UNIX_NAP };
         let (socket, writer) = tokio::io::split(transport);
         let status = tokio::spawn(send_status(writer, durable)).abort_handle();
-        Self { pid, charset, socket, inbox, status, last_read_was_short: false, behind: false, nap }
+        Self { pid, charset, socket, inbox, status, behind: false, nap, nap_ends: None }
     }
 
     /// Waits for more items. False if the server has answered no ping for a long time.
     pub async fn fill(&mut self) -> Result<bool> {
-        if self.behind && self.last_read_was_short {
-            tokio::time::sleep(self.nap).await;
+        if let Some(end) = self.nap_ends.filter(|_| self.behind) {
+            tokio::time::sleep_until(end).await;
         }
         let Ok(count) = tokio::time::timeout(SILENCE_LIMIT, self.inbox.fill(&mut self.socket)).await else {
             return Ok(false);
         };
-        self.last_read_was_short = count? < READ_SIZE / 4;
+        self.nap_ends = (count? < self.nap.unless_read).then(|| Instant::now() + self.nap.length);
         Ok(true)
     }
 
@@ -89,12 +96,10 @@ impl Stream {
             b'w' => {
                 cursor.bytes(16)?;
                 let sent_at = cursor.time()?;
-                let message = body.slice_ref(cursor.0);
-                if cursor.u8()? == b'B' {
-                    cursor.u64()?;
-                    self.behind = sent_at.saturating_sub(cursor.time()?) > BEHIND;
+                if let Some(transaction) = pgoutput::begun(cursor.0) {
+                    self.behind = sent_at.saturating_sub(transaction.committed_at) > BEHIND;
                 }
-                Ok(Item::Data(message))
+                Ok(Item::Data(body.slice_ref(cursor.0)))
             }
             other => Err(Error::Protocol(format!("unknown replication message {:?}", other as char))),
         }

@@ -8,7 +8,8 @@ use tokio::task::unconstrained;
 use crate::model::Micros;
 use crate::postgres::{Error, Result, ServerError};
 
-pub const READ_SIZE: usize = 256 * 1024;
+/// More than a walsender writes while its reader naps.
+pub const READ_SIZE: usize = 2 << 20;
 pub const POSTGRES_EPOCH: Micros = 946_684_800_000_000;
 const HEADER: usize = 5;
 
@@ -23,20 +24,21 @@ pub struct Inbox {
 }
 
 impl Inbox {
-    /// Waits for bytes, takes what has come up to `READ_SIZE`, and returns how many.
+    /// Waits for bytes, takes what has come up to about `READ_SIZE`, and returns how many.
     pub async fn fill(&mut self, socket: &mut (impl AsyncRead + Unpin)) -> Result<usize> {
-        if self.buffer.is_empty() && self.buffer.try_reclaim(8 * READ_SIZE) {
+        if self.buffer.is_empty() && self.buffer.try_reclaim(2 * READ_SIZE) {
             // Gives back the memory that one huge row took.
             self.buffer = BytesMut::new();
         }
-        self.buffer.reserve(READ_SIZE);
-        let mut socket = socket.take(READ_SIZE as u64);
+        let room = READ_SIZE.saturating_sub(self.buffer.len()).max(READ_SIZE / 2);
+        self.buffer.reserve(room);
+        let mut socket = socket.take(room as u64);
         if socket.read_buf(&mut self.buffer).await? == 0 {
             return Err(Error::Lost("the server closed the replication connection".into()));
         }
         // TLS hands over a few records at a time. After an error, the next call fails.
         while let Some(Ok(1..)) = unconstrained(socket.read_buf(&mut self.buffer)).now_or_never() {}
-        Ok(READ_SIZE - socket.limit() as usize)
+        Ok(room - socket.limit() as usize)
     }
 
     /// The next frame that has arrived whole. An error from the server is returned as one.

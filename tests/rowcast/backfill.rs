@@ -13,11 +13,15 @@ fn assert_mirrors(db: &Database, table: &str, mut events: Vec<Value>) {
     events.dedup();
     assert!(events.windows(2).all(|pair| pair[0]["control_number"] != pair[1]["control_number"]));
     let mut mirror = BTreeMap::<String, Option<Value>>::new();
+    let mut numbers = BTreeMap::new();
     for event in &events {
         let (key, mut row) = (event["key"].to_string(), event["data"].clone());
+        numbers.insert(key.clone(), event["control_number"].as_i64());
         let known = mirror.get(&key).cloned();
         match event["event"].as_str().unwrap().rsplit('.').next().unwrap() {
-            "backfilled" => continue,
+            "backfilled" if row["filtered"] == false => mirror
+                .retain(|key, _| numbers.get(key).is_none_or(|number| *number >= row["since_control_number"].as_i64())),
+            "backfilled" => {}
             "deleted" => drop(mirror.insert(key, None)),
             "read" => {
                 let agrees = |known: Value| known.as_object().unwrap().iter().all(|(name, value)| row[name] == *value);
@@ -55,7 +59,7 @@ fn under_load(old_row: &str) {
     const ROWS: usize = 12_000;
     let (db, queue) = installed();
     db.sql(&format!(
-        "create table t (id int primary key, v int, large text); alter table t alter large set storage external;
+        "create table t (id int primary key, v int, large text); alter table t alter large set storage external; create sequence behind_the_cursor;
          insert into t select n, 0, case when n % 50 = 0 then repeat('x', 3000) end from generate_series(1, {ROWS}) n;
          select rowcast.set_entity('t', old_row => '{old_row}'), rowcast.activate('t', 'mq'), rowcast.set_limit(4000, '1 second')"
     ));
@@ -64,7 +68,8 @@ fn under_load(old_row: &str) {
         format!(
             "\\set n random(1, {ROWS})\n\\set hot 50 * random(1, 8) * 29\nbegin;\nupdate t set v = v + 1 where id = :hot;\n\
              update t set v = v + 1 where id = (select id from t where id = :n and id % 29 <> 0 for update skip locked);\n\
-             delete from t where id = (select id from t where id = :n + 1 and id % 7 = 0 and id % 29 <> 0 for update skip locked);\ncommit;\n"
+             delete from t where id = (select id from t where id = :n + 1 and id % 7 = 0 and id % 29 <> 0 for update skip locked);\n\
+             insert into t values (-nextval('behind_the_cursor'), 0);\ncommit;\n"
         ),
     );
     let mut load = db.pgbench(&["-f", &script, "-c", "3", "-R", "400", "-T", "3600"]);

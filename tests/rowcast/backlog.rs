@@ -276,3 +276,17 @@ fn s4_a_broker_alarm_shows_as_blocked_and_does_not_hold_up_a_stop() {
     }
     assert_in_order(&queue.numbered_ids(), rows);
 }
+
+#[test]
+fn a_large_save_that_fails_says_why_and_loses_nothing() {
+    let (db, queue) = activated();
+    db.sql(
+        "select rowcast.pause_endpoint('mq'); alter table rowcast._backlog add constraint full_disk check (false);
+         insert into t select n, repeat('x', 1500000) from generate_series(1, 2) n",
+    );
+    let _daemon = db.daemon();
+    db.until("problems::text like '%full_disk%' from rowcast.status");
+    db.sql("alter table rowcast._backlog drop constraint full_disk; select rowcast.resume_endpoint('mq')");
+    db.settle();
+    assert_eq!(queue.ids(), [1, 2]);
+}

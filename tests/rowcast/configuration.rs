@@ -116,7 +116,7 @@ fn a_mistake_is_reported_with_its_line_and_changes_nothing() {
 fn a_key_that_the_file_lacks_stays_until_it_is_pruned() {
     let (db, folder) = (empty(), Folder::create());
     db.rowcast(&["apply", &folder.write("example.toml", example())]);
-    assert_eq!(db.sql("select distinct versions from rowcast.catalog where entity = 'sales.orders'"), "{v1,v2}");
+    assert_eq!(db.sql("select distinct versions from rowcast.catalog where entity = 'sales.orders'"), "{v1,v3}");
     let sparse = example().replace("excluded_columns = [\"card_number\"]", "").replace("timeout = \"5 seconds\"", "");
     let file = folder.write("sparse.toml", sparse);
     assert_eq!(db.rowcast(&["apply", &file]), "Nothing to change.\n");

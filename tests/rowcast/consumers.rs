@@ -9,10 +9,12 @@ fn consuming(mut consumer: Command, example: &str) -> (Database, Daemon, usize) 
     let (db, queue) = activated();
     db.sql(
         "alter table t add n numeric; insert into t values (9); truncate t; insert into t select n, 'a', 1e20 + n from generate_series(1, 5) n;
-         update t set v = 'b' where id < 3; delete from t where id = 3; update t set id = 6 where id = 4; select rowcast.backfill('t', 'mq')",
+         update t set v = 'b' where id < 3; delete from t where id = 3; update t set id = 6 where id = 4",
     );
+    db.sql("select rowcast.suppress(); delete from t where id = 5");
+    db.sql(r#"select rowcast.backfill('t', 'mq'), rowcast.backfill('t', 'mq', matching => '{"id": 1}')"#);
     let _daemon = db.daemon();
-    db.until("state = 'done' from rowcast.backfills");
+    db.until("every(state = 'done') from rowcast.backfills");
     db.settle();
     let bodies = queue.bodies();
     queue.on_channel(async |channel| {

@@ -326,3 +326,14 @@ fn replayed_events_cannot_be_redirected_by_a_role_that_may_not_read_them() {
         &["may not read every row"],
     );
 }
+
+#[test]
+fn replacing_an_endpoint_names_the_dropped_options_and_forgets_its_fault() {
+    let (db, _queue) = installed();
+    let _daemon = db.leader();
+    db.rowcast(&["endpoint", "add", "x", &broker::url(process::free_port()), "--queue", "q"]);
+    db.until("state = 'failing' from rowcast.endpoints where name = 'x'");
+    let replaced = db.command(&["endpoint", "add", "x", "noop:"]).output().unwrap();
+    assert_contains(&database::text(&replaced), &["no longer has these options, which were left out: queue"]);
+    assert_contains(&db.rowcast(&["endpoint", "test", "x"]), &["confirmed"]);
+}

@@ -20,7 +20,7 @@ fn l2_exactly_the_unroutable_events_are_logged() {
     db.sql("select setseed(0.5), rowcast.set_setting('retry_count', 1);
             insert into t select g, case when random() < 0.02 or g between 9000 and 12000 then 'no' else 'yes' end from generate_series(1, 40000) g");
     let _daemon = db.daemon();
-    assert_contains(&db.rowcast_fails(&["wait"]), &["events are in the error log"]);
+    assert_contains(&db.rowcast_fails(&["wait"]), &["events in the error log"]);
     let expected = |word| db.sql(&format!("select id from t where v = '{word}' order by id"));
     assert_eq!(db.sql("select (payload #>> '{key,id}')::int from rowcast.errors order by 1"), expected("no"));
     assert_eq!(queue.ids().iter().map(i64::to_string).collect::<Vec<_>>().join("\n"), expected("yes"));
@@ -113,7 +113,7 @@ fn s1_an_oversized_event_is_logged_and_the_rest_arrive() {
          insert into t select g, case when g in (500, 900) then repeat('x', {size}) end from generate_series(1, 1000) g"
     ));
     let _daemon = db.daemon();
-    assert_contains(&db.rowcast_fails(&["wait"]), &["2 events are in the error log"]);
+    assert_contains(&db.rowcast_fails(&["wait"]), &["events in the error log: 2"]);
     assert_eq!(
         db.sql(&format!(
             "select payload #>> '{{key,id}}' from rowcast.errors where cause like 'too large%{size}' order by id"

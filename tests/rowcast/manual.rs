@@ -9,7 +9,7 @@ use crate::support::*;
 
 const SHOP: &str = "create schema sales;
     create table sales.orders (id int primary key, company text, status text, amount numeric, card_number text);
-    create role team; create role shop_app; grant usage on schema sales to team; grant select on sales.orders to team";
+    create role team; create role shop_app";
 
 fn run_page(page: &str) {
     let text = std::fs::read_to_string(format!("{}/docs/{page}.md", env!("CARGO_MANIFEST_DIR"))).unwrap();
@@ -68,7 +68,7 @@ fn the_readme_s_commands_deliver_an_event() {
     let folder = std::env::var_os("ROWCAST_TEST_INSTALLED").unwrap_or(built.into());
     let shell =
         Daemon::spawn(std::process::Command::new("/bin/sh").env_clear().env("PATH", folder).args(["-ec", &commands]));
-    shell.wait_for_log("has sent 1 rows");
+    shell.wait_for_log("is done; rows sent: 1");
     db.sql("update sales.orders set status = 'paid'");
     let events = db.events(&Queue { url: broker.url(), name: "erp".into() });
     let names: Vec<_> = events.iter().map(|event| event["event"].as_str().unwrap()).collect();

@@ -156,7 +156,7 @@ fn a_tenant_sees_and_receives_only_what_is_assigned_to_it() {
         (&["endpoint", "add", "de", "amqp://elsewhere"], "another role's endpoint"),
         (&["endpoint", "remove", "de", "--move-to", "us"], "of your own"),
         (&["catalog", "schema", "public.other.created"], "no event"),
-        (&["limit", "set", "1", "1s"], "needs a privilege"),
+        (&["limit", "set", "1", "1s"], "takes a privilege"),
     ] {
         assert_contains(&us.rowcast_fails(arguments), &[refusal]);
     }
@@ -262,4 +262,14 @@ fn stored_audit_events_take_view_security() {
     let readable = "set role ops; select count(payload) > 0 from rowcast.backlog";
     assert_eq!(db.sql(readable), "f");
     assert_eq!(db.sql(&format!("select rowcast.grant_privilege('ops', 'view_security'); {readable}")), "t");
+}
+
+#[test]
+fn typed_lists_may_have_spaces_and_doctor_names_the_privilege_that_it_takes() {
+    let (db, _queue) = activated();
+    db.sql("create role oncall login; select rowcast.grant_privilege('oncall', 'monitor')");
+    db.rowcast(&["role", "assign", "public.t.created", "oncall", "--legal-entities", " us , de"]);
+    assert_eq!(db.sql("select string_agg(legal_entity, '|' order by legal_entity) from rowcast.assignments"), "de|us");
+    let report = db.as_role("oncall").rowcast_fails(&["doctor"]);
+    assert!(report.contains("takes the privilege run") && !report.contains("REPLICATION"), "{report}");
 }

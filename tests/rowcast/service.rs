@@ -103,3 +103,32 @@ fn the_units_verify_and_are_sandboxed() {
         run(Command::new("systemd-analyze").args(["security", "--offline=true", "--threshold=19", &path]));
     }
 }
+
+#[test]
+fn a_removed_endpoint_s_fault_leaves_the_status_line() {
+    let (db, _queue) = activated();
+    let (systemd, _daemon) = Systemd::start(&db);
+    db.sql(&format!("select rowcast.add_endpoint('dead', '{}')", broker::url(process::free_port())));
+    systemd.hears("STATUS=endpoint dead is failing");
+    db.sql("select rowcast.remove_endpoint('dead')");
+    systemd.hears("STATUS=streaming");
+}
+
+#[test]
+fn only_lapin_s_thread_gives_way_and_none_changes_its_niceness() {
+    let (db, _queue) = activated();
+    let daemon = db.daemon();
+    db.sql("insert into t values (1)");
+    db.settle();
+    let scheduling = |stat: std::path::PathBuf| {
+        let stat = std::fs::read_to_string(stat).ok()?;
+        let fields: Vec<_> = stat.split(' ').collect();
+        Some([fields[1], fields[18], fields[40]].join(" "))
+    };
+    let threads = std::fs::read_dir(format!("/proc/{}/task", daemon.id())).unwrap();
+    let threads: Vec<_> = threads.filter_map(|thread| scheduling(thread.unwrap().path().join("stat"))).collect();
+    let own = scheduling("/proc/self/stat".into()).unwrap();
+    assert_eq!(threads[0].split_once(' ').unwrap().1, own.split_once(' ').unwrap().1);
+    let niceness = own.split(' ').nth(1).unwrap();
+    assert!(threads.contains(&format!("(lapin-io-loop) {niceness} 3")), "{threads:?}");
+}

@@ -102,3 +102,18 @@ fn activating_one_table_does_no_work_for_the_others() {
     let calls: Vec<_> = (0..20).map(calls_to_activate).collect();
     assert_eq!(calls[19], calls[2]);
 }
+
+#[test]
+fn a_new_source_takes_effect_at_its_commit_and_outlasts_a_restart() {
+    let (db, queue) = activated();
+    db.sql("create table u (like t including all); select rowcast.activate('u', 'mq'); insert into t values (1)");
+    db.sql("select rowcast.set_source('shop'); insert into t values (2); insert into u values (3)");
+    let daemon = db.daemon();
+    db.settle();
+    daemon.stop();
+    db.sql("insert into u values (4); insert into t values (5)");
+    let _daemon = db.daemon();
+    let sources: Vec<_> = db.events(&queue).into_iter().map(|event| event["source"].clone()).collect();
+    assert_eq!(sources, ["postgres", "shop", "shop", "shop", "shop"]);
+    assert_eq!(db.number("select count(rowcast._new_routing(e)) from rowcast._entities e"), 0);
+}

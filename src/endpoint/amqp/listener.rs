@@ -11,7 +11,7 @@ use lapin::types::{FieldTable, ShortString};
 use serde::Deserialize;
 use tokio_postgres::types::Type;
 
-use super::{Link, server, short};
+use super::{Client, server, short};
 use crate::endpoint::database::{self, HANDLED_PER_TRANSACTION};
 use crate::endpoint::net::Server;
 use crate::endpoint::{Confirms, Connecting, Connection, Endpoint, Fault, Message, News, Receipt, Secrets, in_turn};
@@ -40,7 +40,7 @@ pub struct Listener {
 
 struct Listening {
     listener: Listener,
-    link: Link,
+    client: Client,
     session: Session,
 }
 
@@ -63,14 +63,14 @@ impl Endpoint for Listener {
         async move {
             let (name, exchange, queue) = (&self.name, self.exchange.as_ref(), &self.queue);
             let attempt = |server, host| async move {
-                let mut link = Link::open(server, host, name, secrets).await?;
-                link.declare(exchange, Some(queue)).await?;
-                link.channel.basic_qos(PREFETCH, BasicQosOptions::default()).await?;
-                Ok(link)
+                let mut client = Client::open(server, host, name, secrets).await?;
+                client.declare(exchange, Some(queue)).await?;
+                client.channel.basic_qos(PREFETCH, BasicQosOptions::default()).await?;
+                Ok(client)
             };
-            let link = self.server.any_host(attempt).await?;
+            let client = self.server.any_host(attempt).await?;
             let listening =
-                Listening { listener: self.clone(), link, session: database::session(&self.database, "on").await? };
+                Listening { listener: self.clone(), client, session: database::session(&self.database, "on").await? };
             // A queue may drop a message that is delivered too often, so none is taken while the database would refuse it.
             listening.receive(&[]).await?;
             Ok(Box::new(listening) as Box<dyn Connection>)
@@ -85,13 +85,13 @@ impl Listening {
             return pending().await;
         }
         let (queue, options) = (self.listener.queue.clone(), BasicConsumeOptions::default());
-        let consumer = self.link.channel.basic_consume(queue, "".into(), options, FieldTable::default()).await?;
+        let consumer = self.client.channel.basic_consume(queue, "".into(), options, FieldTable::default()).await?;
         let mut batches = consumer.ready_chunks(2 * HANDLED_PER_TRANSACTION);
         while let Some(batch) = batches.next().await {
             let batch = batch.into_iter().collect::<lapin::Result<Vec<_>>>()?;
             self.receive(&batch).await?;
             let last = batch.last().map_or(0, |message| message.delivery_tag);
-            self.link.channel.basic_ack(last, BasicAckOptions { multiple: true }).await?;
+            self.client.channel.basic_ack(last, BasicAckOptions { multiple: true }).await?;
         }
         Ok(())
     }
@@ -131,6 +131,6 @@ impl Connection for Listening {
     }
 
     fn close(&self) -> BoxFuture<'_, ()> {
-        self.link.close().boxed()
+        self.client.close().boxed()
     }
 }

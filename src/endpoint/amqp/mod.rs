@@ -13,6 +13,9 @@ use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::uri::AMQPUri;
 use lapin::{ConnectionProperties, ErrorKind, ExchangeKind};
 use serde::Deserialize;
+use thread_priority::{
+    NormalThreadSchedulePolicy, ThreadPriority, ThreadSchedulePolicy, set_thread_priority_and_policy, thread_native_id,
+};
 
 pub use self::listener::Listener;
 use self::publisher::{Envelope, Publisher};
@@ -67,13 +70,13 @@ impl Endpoint for Amqp {
             let known_limit = std::mem::take(&mut self.size_limit).get().copied();
             let (name, exchange, queue) = (&self.name, &self.envelope.exchange, self.queue.as_ref());
             let attempt = |server, host| async move {
-                let mut link = Link::open(server, host, name, secrets).await?;
-                link.declare(Some(exchange), queue).await?;
-                link.channel.confirm_select(ConfirmSelectOptions::default()).await?;
-                Ok(link)
+                let mut client = Client::open(server, host, name, secrets).await?;
+                client.declare(Some(exchange), queue).await?;
+                client.channel.confirm_select(ConfirmSelectOptions::default()).await?;
+                Ok(client)
             };
-            let link = self.server.any_host(attempt).await?;
-            Ok(Box::new(Publisher::new(link, self.envelope.clone(), known_limit, self.size_limit.clone()))
+            let client = self.server.any_host(attempt).await?;
+            Ok(Box::new(Publisher::new(client, self.envelope.clone(), known_limit, self.size_limit.clone()))
                 as Box<dyn Connection>)
         }
         .boxed()
@@ -95,13 +98,13 @@ fn short(text: String) -> Result<ShortString, Fault> {
     ShortString::try_new(text).map_err(|error| Fault(format!("wrong options: {error}")))
 }
 
-struct Link {
+struct Client {
     connection: lapin::Connection,
     channel: lapin::Channel,
     _cut: Cut,
 }
 
-impl Link {
+impl Client {
     async fn open(server: Server, host: Host, name: &str, secrets: &Secrets) -> Result<Self, Fault> {
         let mut address: AMQPUri =
             format!("amqp://{host}{}", server.rest).parse().map_err(|error| Fault(format!("wrong URL: {error}")))?;
@@ -122,6 +125,7 @@ impl Link {
                 socket.hold(plain.get_ref())?;
             }
             let config = TLSConfig { identity: None, cert_chain: authorities.as_deref() };
+            let_publishers_finish();
             Ok(if tls { stream.into_tls(&host, config).await? } else { stream })
         };
         let connection =
@@ -162,6 +166,15 @@ impl Link {
     async fn close(&self) {
         let _ = self.connection.close(200, "goodbye".into()).await;
     }
+}
+
+/// For lapin's own thread, which each publish wakes. As an ordinary thread it would interrupt its publisher every few
+/// messages, which costs a fifth of the daemon's CPU and has the broker read in small pieces.
+fn let_publishers_finish() {
+    const NICENESS_ZERO: u8 = 47;
+    let policy = ThreadSchedulePolicy::Normal(NormalThreadSchedulePolicy::Batch);
+    let _ = ThreadPriority::try_from(NICENESS_ZERO)
+        .map(|priority| set_thread_priority_and_policy(thread_native_id(), priority, policy));
 }
 
 fn is_missing(outcome: lapin::Result<()>) -> lapin::Result<bool> {

@@ -1,8 +1,8 @@
 //! Publishes on one channel, pipelined and confirmed.
 //!
 //! lapin attaches a returned message to whichever confirm resolves next, which may be an earlier publish's.
-//! So returns are kept by `message_id` for the whole channel, every confirm is awaited in order, and a batch is
-//! judged only once its confirms are in.
+//! So returns are kept by `message_id` for the whole channel, no confirm is dropped, and batches are judged
+//! in order, each only once all of its confirms are in.
 
 use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
@@ -16,7 +16,7 @@ use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::{BasicProperties, PublisherConfirm};
 use tokio::sync::Mutex;
 
-use super::Link;
+use super::Client;
 use crate::endpoint::address::{Headers, Properties, Template};
 use crate::endpoint::{Confirms, Connection, Fault, Message, News, Outcome, Receipt};
 
@@ -36,7 +36,7 @@ pub struct Envelope {
 }
 
 pub struct Publisher {
-    link: Link,
+    client: Client,
     envelope: Arc<Envelope>,
     size_limit: Option<usize>,
     next_size_limit: Arc<OnceLock<usize>>,
@@ -46,13 +46,13 @@ pub struct Publisher {
 
 impl Publisher {
     pub(super) fn new(
-        link: Link,
+        client: Client,
         envelope: Arc<Envelope>,
         size_limit: Option<usize>,
         next_size_limit: Arc<OnceLock<usize>>,
     ) -> Self {
-        let events = Mutex::new(link.connection.events_listener().boxed());
-        Self { link, envelope, size_limit, next_size_limit, returned: Mutex::default(), events }
+        let events = Mutex::new(client.connection.events_listener().boxed());
+        Self { client, envelope, size_limit, next_size_limit, returned: Mutex::default(), events }
     }
 
     /// The routing key and properties, or why the broker could never take the message.
@@ -80,13 +80,31 @@ impl Publisher {
         Ok((routing_key, if headers.inner().is_empty() { properties } else { properties.with_headers(headers) }))
     }
 
-    /// Returns once the message is written to the socket.
-    async fn publish(&self, message: &Message) -> Published {
-        let (routing_key, properties) = self.address(message).map_err(Outcome::Refused)?;
+    /// Returns once the messages are written to the socket.
+    async fn publish<'a>(&'a self, messages: &'a [Message], published: &mut Vec<Published>) {
         let options = BasicPublishOptions { mandatory: self.envelope.mandatory, immediate: false };
-        let exchange = self.envelope.exchange.clone();
-        let written = self.link.channel.basic_publish(exchange, routing_key, options, message.body(), properties);
-        written.await.map_err(|error| Outcome::Failed(self.fault(error)))
+        let queue = |message: &'a Message| {
+            let (exchange, (key, properties)) = (self.envelope.exchange.clone(), self.address(message)?);
+            let mut write = Box::pin(maybe_done(self.client.channel.basic_publish(
+                exchange,
+                key,
+                options,
+                message.body(),
+                properties,
+            )));
+            // The first poll queues the frames, so they go in order.
+            (&mut write).now_or_never();
+            Ok(write)
+        };
+        let mut writes: Vec<Result<_, String>> = messages.iter().map(queue).collect();
+        // The last one first, so that all cost one wake-up.
+        for write in writes.iter_mut().flatten().rev() {
+            write.await;
+        }
+        published.extend(writes.into_iter().filter_map(|write| match write {
+            Ok(mut write) => Some(write.as_mut().take_output()?.map_err(|error| Outcome::Failed(self.fault(error)))),
+            Err(cause) => Some(Err(Outcome::Refused(cause))),
+        }));
     }
 
     /// An oversized message closes the channel and fails its neighbours alike; only the text tells the limit.
@@ -137,18 +155,11 @@ impl Connection for Publisher {
     #[expect(clippy::async_yields_async, reason = "the confirms are awaited while later batches are sent")]
     fn send(&self, messages: Vec<Message>) -> BoxFuture<'_, Confirms<'_>> {
         async move {
-            let mut outcomes = Vec::with_capacity(messages.len());
+            let mut published = Vec::with_capacity(messages.len());
             for chunk in messages.chunks(CHUNK) {
-                let mut publishes: Vec<_> =
-                    chunk.iter().map(|message| Box::pin(maybe_done(self.publish(message)))).collect();
-                // The first poll queues a message's frames, so it goes in order; the wait is again for the last.
-                publishes.iter_mut().for_each(|publish| _ = publish.now_or_never());
-                for publish in publishes.iter_mut().rev() {
-                    publish.await;
-                }
-                outcomes.extend(publishes.iter_mut().filter_map(|publish| publish.as_mut().take_output()));
+                self.publish(chunk, &mut published).await;
             }
-            self.receipt(messages, outcomes).boxed()
+            self.receipt(messages, published).boxed()
         }
         .boxed()
     }
@@ -162,7 +173,7 @@ impl Connection for Publisher {
                     Ok(Some(lapin::Event::ConnectionUnblocked)) => return News::Blocked(None),
                     Ok(Some(lapin::Event::Error(error))) => return News::Lost(self.fault(error)),
                     Ok(Some(_)) => {}
-                    Err(_) if self.link.channel.status().connected() => {}
+                    Err(_) if self.client.channel.status().connected() => {}
                     Ok(None) | Err(_) => return News::Lost(Fault("the broker closed the connection".into())),
                 }
             }
@@ -171,6 +182,6 @@ impl Connection for Publisher {
     }
 
     fn close(&self) -> BoxFuture<'_, ()> {
-        self.link.close().boxed()
+        self.client.close().boxed()
     }
 }

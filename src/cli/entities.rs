@@ -1,0 +1,50 @@
+//! Entities and their versions.
+
+use clap::Subcommand;
+
+use super::Outcome;
+use super::api::Api;
+
+#[derive(Subcommand)]
+pub enum EntityCommand {
+    /// Change what is given, and leave the rest
+    Set {
+        table: String,
+        #[arg(long)]
+        name: Option<String>,
+        #[arg(long)]
+        category: Option<String>,
+        #[arg(long, value_name = "COLUMN")]
+        legal_entity_column: Option<String>,
+        /// full or key
+        #[arg(long)]
+        old_row: Option<String>,
+        #[arg(long, value_name = "true|false")]
+        numbers_as_strings: Option<String>,
+        /// With commas between them; '' for none
+        #[arg(long, value_name = "COLUMNS")]
+        exclude: Option<String>,
+    },
+    /// Declare a version, or mend its mapping
+    DefineVersion {
+        table: String,
+        version: String,
+        /// Field names and their columns, as in '{"orderId": "id"}'
+        fields: String,
+    },
+    /// List the tables that are entities
+    List,
+}
+
+pub async fn entity(api: &Api, command: EntityCommand) -> Outcome {
+    match command {
+        EntityCommand::List => api.list("select * from rowcast.entities order by name", &[]).await,
+        EntityCommand::Set { table, name, category, legal_entity_column, old_row, numbers_as_strings, exclude } => {
+            let arguments = [Some(table), name, category, legal_entity_column, old_row, numbers_as_strings, exclude];
+            api.perform("set_entity($1, $2, $3, $4, $5, $6::boolean, rowcast._list($7))", &arguments).await
+        }
+        EntityCommand::DefineVersion { table, version, fields } => {
+            api.perform("define_version($1, $2, $3::jsonb)", &[table, version, fields].map(Some)).await
+        }
+    }
+}
