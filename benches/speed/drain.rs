@@ -71,7 +71,7 @@ fn contenders<'a>(written: &'a Lazy, events: usize, way: Way, sample: &'a Cell<(
         figures
     });
     let alone =
-        case("the broker alone", move || [ceiling::bare_frames(way, events / 2, sample.take()), f64::NAN, f64::NAN]);
+        case("the broker alone", move || [ceiling::bare_frames(way, events, sample.take()), f64::NAN, f64::NAN]);
     if way == Way::TenEndpoints { vec![own, alone] } else { vec![peer, own, alone] }
 }
 

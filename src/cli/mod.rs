@@ -9,6 +9,7 @@ mod endpoints;
 mod entities;
 mod events;
 mod file;
+mod history;
 mod inspect;
 mod logging;
 mod output;
@@ -128,7 +129,7 @@ async fn execute(Arguments { database, json, command, .. }: Arguments) -> Outcom
         Command::Errors(command) => stored::errors(&api().await?, command).await,
         Command::Endpoint(command) => endpoints::endpoint(&api().await?, command).await,
         Command::Listener(command) => endpoints::listener(&api().await?, command).await,
-        Command::History(command) => endpoints::history(&api().await?, command).await,
+        Command::History(command) => history::history(&api().await?, command).await,
         Command::Activate { activation, matching, watch, version } => {
             configure::activate(&api().await?, activation, [matching, watch, version]).await
         }

@@ -26,11 +26,19 @@ const BEHIND: Micros = 20 * MILLISECOND;
 /// which doubles its speed. A Unix socket only queues them, and is full after a millisecond.
 const TCP_NAP: Nap = Nap { length: Duration::from_millis(20), unless_read: READ_SIZE / 8 * 7 };
 const UNIX_NAP: Nap = Nap { length: Duration::from_millis(1), unless_read: 64 << 10 };
+/// Larger messages gain nothing from being joined.
+const SMALL_MESSAGE: usize = 8 << 10;
 
 /// The least time from one read to the next while behind, unless a read was so large that the socket may fill.
 struct Nap {
     length: Duration,
     unless_read: usize,
+}
+
+struct Read {
+    at: Instant,
+    bytes: usize,
+    messages: usize,
 }
 
 pub enum Item {
@@ -50,7 +58,7 @@ pub struct Stream {
     status: AbortHandle,
     behind: bool,
     nap: Nap,
-    nap_ends: Option<Instant>,
+    last_read: Read,
 }
 
 impl Stream {
@@ -61,24 +69,35 @@ impl Stream {
         let nap = if transport.server.is_tcp() { TCP_NAP } else { UNIX_NAP };
         let (socket, writer) = tokio::io::split(transport);
         let status = tokio::spawn(send_status(writer, durable)).abort_handle();
-        Self { pid, charset, socket, inbox, status, behind: false, nap, nap_ends: None }
+        Self {
+            pid,
+            charset,
+            socket,
+            inbox,
+            status,
+            behind: false,
+            nap,
+            last_read: Read { at: Instant::now(), bytes: 0, messages: 0 },
+        }
     }
 
     /// Waits for more items. False if the server has answered no ping for a long time.
     pub async fn fill(&mut self) -> Result<bool> {
-        if let Some(end) = self.nap_ends.filter(|_| self.behind) {
-            tokio::time::sleep_until(end).await;
+        let Read { at, bytes, messages } = self.last_read;
+        if self.behind && bytes < self.nap.unless_read.min(messages * SMALL_MESSAGE) {
+            tokio::time::sleep_until(at + self.nap.length).await;
         }
         let Ok(count) = tokio::time::timeout(SILENCE_LIMIT, self.inbox.fill(&mut self.socket)).await else {
             return Ok(false);
         };
-        self.nap_ends = (count? < self.nap.unless_read).then(|| Instant::now() + self.nap.length);
+        self.last_read = Read { at: Instant::now(), bytes: count?, messages: 0 };
         Ok(true)
     }
 
     /// The next item that has already arrived.
     pub fn take(&mut self) -> Result<Option<Item>> {
         while let Some(frame) = self.inbox.take()? {
+            self.last_read.messages += 1;
             match frame.tag {
                 b'd' => return self.unwrap_copy_data(frame.body).map(Some),
                 b'N' => return Ok(Some(Item::Warning(report(&frame.body)))),

@@ -43,7 +43,7 @@ impl DerefMut for Daemon {
 impl Drop for Daemon {
     // The daemon recovers from its own bugs by starting again, which would hide them from most tests.
     fn drop(&mut self) {
-        const OUTSIDE_CAUSES: [&str; 7] = [
+        const OUTSIDE_CAUSES: [&str; 8] = [
             "connection",
             "cannot connect",
             "the database system",
@@ -51,6 +51,7 @@ impl Drop for Daemon {
             "pg_hba.conf",
             "cannot be decoded",
             "slot",
+            "full_disk",
         ];
         let log = self.log();
         let own = log
