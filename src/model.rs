@@ -187,6 +187,8 @@ pub struct Progress {
     pub after: Vec<String>,
     pub rows_read: u64,
     pub events: u64,
+    /// Whether a filter has applied to any chunk.
+    pub filtered: bool,
     /// Every row that exists at the end has an event with this number or a higher one.
     pub first_number: Option<ControlNumber>,
     /// The number of its last event that entered the lane.
@@ -235,6 +237,12 @@ pub struct Destination {
 }
 
 impl Destination {
+    /// Whether the two differ at most in their settings.
+    pub fn leads_where(&self, other: &Self) -> bool {
+        (&self.url, &self.password, &self.query, &self.options)
+            == (&other.url, &other.password, &other.query, &other.options)
+    }
+
     pub fn scheme(&self) -> &str {
         self.url.split(':').next().unwrap_or_default()
     }

@@ -103,7 +103,9 @@ pub fn each_interface(bench: &Bench) {
     });
     let commands = COMMANDS.split(", ").map(|command| {
         let run = move |it: &Installation| {
-            it.db.rowcast(&command.replace("EXPORT", &it.export).split(' ').collect::<Vec<_>>())
+            let output = it.db.command(&command.replace("EXPORT", &it.export).split(' ').collect::<Vec<_>>()).output();
+            // `wait` ends by reporting the logged events.
+            assert_eq!(output.unwrap().status.success(), command != "wait", "{command}");
         };
         case(format!("rowcast {command}"), move || both.each_ref().map(|it| milliseconds(|| run(it))))
     });

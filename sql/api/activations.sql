@@ -76,11 +76,13 @@ declare
     relies_on constant regrole := rowcast._entitle(target, events, legal_entity);
     entity rowcast._entities;
 begin
-    perform rowcast._require_slot(), rowcast._lock_routing();
+    perform rowcast._require_slot();
+    -- Before the routing's lock, as in remove_endpoint.
     perform from rowcast._endpoints where id = destination and not removed for key share;
     if not found then
         perform rowcast._refuse('the endpoint has just been removed', 'Add it again.', 'undefined_object');
     end if;
+    perform rowcast._lock_routing();
     -- What happened to the table while nothing was active is no gap.
     perform rowcast._reconcile(target, 6) where not rowcast._is_active(target);
     select * into entity from rowcast._entities where id = target;
@@ -159,7 +161,7 @@ returns bigint language plpgsql security definer set search_path = pg_catalog, p
 declare
     target constant bigint := rowcast._entity_id(entity);
     wanted constant text[] := rowcast._events(target, events);
-    chosen constant bigint[] := rowcast._chosen_activations(entity, endpoint, events, legal_entity, exactly);
+    chosen bigint[] := rowcast._chosen_activations(entity, endpoint, events, legal_entity, exactly);
     staying constant rowcast._activations[] := array(
         select a from rowcast._activations a
         where entity_id = target and endpoint_id = (select rowcast._endpoint_id(endpoint, 'activate')) and id <> all (chosen));
@@ -174,6 +176,7 @@ begin
           select from unnest(staying) a
           where split_part(e.event, '.', -1) in (a.event, 'read', 'backfilled') and (a.legal_entity is null or a.legal_entity = e.legal_entity)));
     matched := rowcast.deactivate(entity, endpoint, events, legal_entity, exactly);
+    chosen := rowcast._chosen_activations(entity, endpoint, events, legal_entity, exactly);
     delete from rowcast._activations where id = any (chosen);
     perform rowcast._wake_daemon();
     return matched;

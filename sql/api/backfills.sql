@@ -20,13 +20,6 @@ begin
     order by k.place;
 end $$;
 
--- The columns that PostgreSQL sends with a change.
-create or replace function rowcast._streamed_columns(relation regclass) returns setof pg_attribute language plpgsql stable as $$
-begin
-    return query select * from pg_attribute where attrelid = relation and attnum > 0 and not attisdropped
-        and (attgenerated = '' or attgenerated = 's' and current_setting('server_version_num')::int >= 180000) order by attnum;
-end $$;
-
 -- Changes whenever the key's order might.
 create or replace function rowcast._key_signature(entity rowcast._entities) returns text language plpgsql stable as $$
 begin
@@ -39,9 +32,9 @@ language plpgsql stable as $$
 begin
     if entity.business or (select url like 'sql:%' from rowcast._endpoints where id = destination) then
         perform rowcast._refuse('a backfill sends a table''s rows to an endpoint', 'Business events and subscriptions have none.');
-    elsif not exists (select from pg_class where oid = entity.relation) then
-        perform rowcast._refuse(format('the table of %s was dropped', entity.name), 'Run: rowcast recover', 'undefined_table');
-    elsif (select every(name in (select attname from rowcast._streamed_columns(entity.relation))) from rowcast._reading_key(entity)) is not true then
+    end if;
+    perform rowcast._require_table(entity);
+    if (select every(name in (select attname from rowcast._streamed_columns(entity.relation))) from rowcast._reading_key(entity)) is not true then
         perform rowcast._refuse(format('%s has no key by which its rows can be read in order and told apart in its changes', entity.name),
             'Give it a primary key, with no WITHOUT OVERLAPS and, before PostgreSQL 18, no generated column.', 'object_not_in_prerequisite_state');
     elsif not exists (select from rowcast._activations a
@@ -54,8 +47,8 @@ begin
 end $$;
 
 create or replace view rowcast._backfill_states as
-select b.*, p.after, coalesce(p.rows_read, 0) as rows_read, coalesce(p.events, 0) as events, p.first_number, p.through,
-       p.reason, p.rows_per_second, p.finished_at,
+select b.*, p.after, coalesce(p.rows_read, 0) as rows_read, coalesce(p.events, 0) as events, p.filtered is true as filtered,
+       p.first_number, p.through, p.reason, p.rows_per_second, p.finished_at,
        case when p.finished_at is not null then 'done'
             when b.wish <> 'run' then b.wish
             when count(*) filter (where b.wish = 'run' and p.finished_at is null) over (partition by b.endpoint_id order by b.id) > 1 then 'queued'
@@ -163,7 +156,7 @@ begin
         select jsonb_build_object(
             'endpoint_id', b.endpoint_id, 'entity_id', b.entity_id, 'legal_entity', b.legal_entity, 'conditions', b.conditions,
             'progress', jsonb_build_object('id', b.id, 'after', coalesce(b.after, '{}'), 'rows_read', b.rows_read, 'events', b.events,
-                                           'first_number', b.first_number, 'through', coalesce(b.through, 0), 'done', false))
+                                           'filtered', b.filtered, 'first_number', b.first_number, 'through', coalesce(b.through, 0), 'done', false))
         from rowcast._backfill_states b where b.state in ('running', 'failing')));
 end $$;
 
@@ -193,7 +186,7 @@ end $$;
 create or replace function rowcast._chunk_query(entity rowcast._entities, after text[], most integer) returns text language plpgsql stable as $$
 declare
     hidden constant name[] := array_remove(rowcast._hidden_columns(entity), entity.legal_entity_column);
-    source constant text := (select case relkind when 'p' then '' else 'only ' end || entity.relation::text from pg_class where oid = entity.relation);
+    source constant text := rowcast._only(entity.relation);
 begin
     return (
         with key as (select *, format('%L::%s', convert_from(decode(after[place], 'hex'), pg_client_encoding()), type) as value
@@ -248,12 +241,13 @@ end $$;
 
 create or replace function rowcast._save_backfills(saved jsonb) returns void language plpgsql as $$
 begin
-    insert into rowcast._backfill_progress as p (id, after, rows_read, events, first_number, through, finished_at)
-    select id, after, rows_read, events, first_number, through, case when done then now() end
-    from jsonb_to_recordset(saved) s (id bigint, after text[], rows_read bigint, events bigint, first_number bigint, through bigint, done boolean)
+    insert into rowcast._backfill_progress as p (id, after, rows_read, events, filtered, first_number, through, finished_at)
+    select id, after, rows_read, events, filtered, first_number, through, case when done then now() end
+    from jsonb_to_recordset(saved)
+         s (id bigint, after text[], rows_read bigint, events bigint, filtered boolean, first_number bigint, through bigint, done boolean)
     on conflict (id) do update
-    set (after, rows_read, events, first_number, through, finished_at, saved_at)
-            = (excluded.after, excluded.rows_read, excluded.events, excluded.first_number, excluded.through, excluded.finished_at, now()),
+    set (after, rows_read, events, filtered, first_number, through, finished_at, saved_at)
+            = (excluded.after, excluded.rows_read, excluded.events, excluded.filtered, excluded.first_number, excluded.through, excluded.finished_at, now()),
         -- Averaged over about the last ten seconds.
         rows_per_second = (select coalesce(p.rows_per_second + least(seconds / 10, 1) * (rate - p.rows_per_second), rate)
                            from greatest(extract(epoch from now() - p.saved_at)::float8, 0.001) seconds,

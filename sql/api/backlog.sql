@@ -35,6 +35,7 @@ declare
     batch record;
     taken bigint := 0;
     endpoint constant text := (select name from rowcast._endpoints where id = target);
+    heir constant bigint := (select id from rowcast._endpoints where name = resend_to and not removed);
 begin
     for batch in select id, entity_id, last_number, delivered_through, events from rowcast._batches
                  -- Always from the start of a lane, even if the clock has stepped back between batches.
@@ -47,7 +48,7 @@ begin
                                      next_attempt_at, payload)
         select coalesce(resend_to, endpoint), batch.entity_id, u.control_number, u.event, u.legal_entity,
                coalesce(log_as, format('moved from the removed endpoint %s', endpoint)), 0,
-               case when resend_to is null then 0 else (select rowcast._setting('retry_count')) + 1 end,
+               case when resend_to is null then 0 else (select rowcast._attempts(heir)) end,
                case when resend_to is not null then now() end, convert_to(u.line, 'UTF8')
         from gone, rowcast._unpack(gone.payload) u
         where coalesce(log_as, resend_to) is not null and u.control_number > batch.delivered_through;
@@ -98,25 +99,3 @@ left join rowcast._outlets o using (endpoint_id)
 cross join daemon
 cross join lateral (select case when p.paused then 'paused' when o.fault is not null then 'failing'
                                 when w.events > 0 then 'delayed' else 'ready' end) s (state);
-
--- With _progress, tells when everything committed before the call has been delivered.
-create or replace function rowcast._mark() returns pg_lsn
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
-begin
-    perform rowcast._require_slot();
-    perform rowcast._signal('mark');
-    return pg_current_wal_insert_lsn();
-end $$;
-
--- `through` is null at first; pass back the one returned, which is set once the mark has been read.
-create or replace function rowcast._progress(
-    mark pg_lsn, inout through bigint, out unread_bytes bigint, out waiting bigint, out failed bigint)
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
-begin
-    select coalesce(through, case when lsn > mark then control_number end), greatest(mark - lsn, 0)
-    into through, unread_bytes from rowcast._checkpoint;
-    select count(*) filter (where state = 'retrying'), count(*) filter (where state = 'failed') into waiting, failed
-    from rowcast._error_states where control_number <= through;
-    waiting := waiting + (select coalesce(sum(events), 0) from rowcast._batches
-                          where through is null or (first_number <= through and delivered_through < through));
-end $$;

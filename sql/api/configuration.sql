@@ -247,6 +247,7 @@ begin
 
     -- Whatever takes long to wait for comes before any lock that the application would notice.
     path := '[]';
+    perform from rowcast._endpoints where id in (select endpoint_id from unnest(activations)) for key share;
     perform rowcast._lock_routing() where activations <> '{}';
     perform rowcast._lock_table(e.relation, 'share update exclusive', 6) from rowcast._entities e join pg_class c on c.oid = e.relation
     where not dry_run and e.membership is null and pg_has_role(c.relowner, 'usage') and e.id in (select entity_id from unnest(activations) where active);

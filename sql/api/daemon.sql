@@ -34,8 +34,7 @@ begin
     from rowcast._checkpoint c);
 end $$;
 
-create or replace function rowcast._endpoint_configs() returns jsonb
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp as $$
+create or replace function rowcast._endpoint_configs() returns jsonb language plpgsql stable as $$
 begin
     return to_jsonb(array(
         select jsonb_build_object('id', e.id, 'name', e.name, 'url', e.url, 'identity', e.identity, 'listens', e.listens, 'paused', e.paused,

@@ -128,6 +128,7 @@ declare
     target bigint;
     heir bigint := case when move_to is not null then rowcast._endpoint_id(move_to) end;
     moved record;
+    newest_error constant bigint := (select coalesce(max(id), 0) from rowcast._errors);
 begin
     if (select bool_and(removed) from rowcast._endpoints where name = endpoint) then
         return;
@@ -160,6 +161,8 @@ begin
     end loop;
     perform rowcast._audit('remove_endpoint', jsonb_build_object('endpoint', endpoint, 'discard', discard, 'move_to', move_to));
     perform rowcast._forget_endpoint(target, move_to);
+    -- Those logged meanwhile. The daemon forwards what reaches the backlog meanwhile.
+    update rowcast._errors e set endpoint = move_to where e.endpoint = remove_endpoint.endpoint and heir is not null and id > newest_error;
 end $$;
 
 create or replace function rowcast._forget_endpoint(target bigint, heir text) returns void language plpgsql as $$

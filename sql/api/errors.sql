@@ -99,7 +99,7 @@ begin
         destination := rowcast._endpoint_id(lane.endpoint);
         perform rowcast._require_read(lane.entity_id), rowcast._complete_errors(lane.ids, lane.entity_id);
         perform rowcast._check_tenancy(lane.ids, lane.entity_id, destination);
-        attempts_allowed := rowcast._setting('retry_count', destination) + 1;
+        attempts_allowed := rowcast._attempts(destination);
         update rowcast._errors r set endpoint = lane.endpoint, next_attempt_at = now(), attempts_left = attempts_allowed
         where r.id = any (lane.ids);
         resent := resent + cardinality(lane.ids);

@@ -82,8 +82,8 @@ begin
              (name = any (rowcast._hidden_columns(entity)), 'it is excluded', 'Filter by another column.'),
              (entity.old_row = 'key' and (watched or a.event = 'deleted' and name <> all (rowcast._key_columns(entity.relation))),
               'that needs the old row', 'Use old_row => ''full'', or leave this event out.'),
-             (exists (select from pg_attribute where attrelid = entity.relation and attname = name
-                      and (attgenerated = 'v' or attgenerated = 's' and current_setting('server_version_num')::int < 180000)),
+             (exists (select from pg_attribute where attrelid = entity.relation and attname = name and attgenerated <> ''
+                      and attnum not in (select attnum from rowcast._streamed_columns(entity.relation))),
               'PostgreSQL does not send this generated column', 'Filter by the columns that it is made from.')
          ) checks (failed, cause, remedy)
     where a.entity_id = entity.id and a.active and failed;

@@ -75,7 +75,7 @@ returns bigint language plpgsql security definer set search_path = pg_catalog, p
 #variable_conflict use_variable
 declare
     destination constant bigint := rowcast._endpoint_id(endpoint);
-    attempts constant integer := rowcast._setting('retry_count', destination) + 1;
+    attempts constant integer := rowcast._attempts(destination);
     lane record;
     replayed bigint := 0;
 begin

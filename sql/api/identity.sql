@@ -125,3 +125,10 @@ begin
             else 'default' end);
     end if;
 end $$;
+
+-- The columns that PostgreSQL sends with a change.
+create or replace function rowcast._streamed_columns(relation regclass) returns setof pg_attribute language plpgsql stable as $$
+begin
+    return query select * from pg_attribute where attrelid = relation and attnum > 0 and not attisdropped
+        and (attgenerated = '' or attgenerated = 's' and current_setting('server_version_num')::int >= 180000) order by attnum;
+end $$;

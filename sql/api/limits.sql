@@ -38,7 +38,7 @@ end $$;
 
 -- Each endpoint has its own window; `used` is the fullest one's count.
 create or replace view rowcast._limit_use as
-select l.id, l.entity_id, e.name as entity, p.name as endpoint, l.events, l.per, l.mode, coalesce(w.used, 0) as used, w.crossed_at,
+select l.id, e.name as entity, p.name as endpoint, l.events, l.per, l.mode, coalesce(w.used, 0) as used, w.crossed_at,
        concat(l.events, ' per ', l.per, ' for ' || e.name, ' to ' || p.name) as description
 from rowcast._limits l
 left join rowcast._entities e on e.id = l.entity_id

@@ -38,11 +38,21 @@ exception when lock_not_available then
         'Try again when it has ended.', 'lock_not_available');
 end $$;
 
+create or replace function rowcast._require_table(entity rowcast._entities) returns void language plpgsql stable as $$
+begin
+    perform rowcast._refuse(format('the table of %s was dropped', entity.name), 'Run: rowcast recover', 'undefined_table')
+    where not exists (select from pg_class where oid = entity.relation);
+end $$;
+
+-- The table as a statement names it: with its partitions, and without tables that inherit from it.
+create or replace function rowcast._only(root regclass) returns text language sql stable
+return (select case relkind when 'p' then '' else 'only ' end || root::text from pg_class where oid = root);
+
 -- Locks a table in short attempts, so that other queries never queue behind the request for long.
 create or replace function rowcast._lock_table(root regclass, mode text, attempts integer) returns void
 language plpgsql set lock_timeout = '150ms' as $$
 declare
-    target constant text := (select case relkind when 'p' then '' else 'only ' end || root::text from pg_class where oid = root);
+    target constant text := rowcast._only(root);
 begin
     -- apply may hold other tables' locks, and must not wait with them.
     attempts := case when current_setting('rowcast.applying', true) = 'on' then 1 else attempts end;
@@ -182,10 +192,8 @@ begin
     if entity.business then
         perform rowcast._require_read(target), rowcast._switch(target);
         return;
-    elsif not exists (select from pg_class where oid = entity.relation) then
-        perform rowcast._refuse(format('the table of %s was dropped', entity.name), 'Run: rowcast recover', 'undefined_table');
     end if;
-    perform rowcast._require_read(target), rowcast._check_filters(entity);
+    perform rowcast._require_table(entity), rowcast._require_read(target), rowcast._check_filters(entity);
     select t.relation, c.relowner::regrole as owner into stranger
     from rowcast._tree(entity.relation) t join pg_class c on c.oid = t.relation where not pg_has_role(c.relowner, 'usage');
     if found then

@@ -16,7 +16,7 @@ select distinct a.entity, a.endpoint
 from rowcast.activations a
 join rowcast._endpoint_states p on p.name = a.endpoint and p.kind <> 'subscriptions'
 join rowcast.gaps g on coalesce(g.entity, a.entity) = a.entity
-where a.active and a.table is not null;
+where a.active and (a.table is not null or g.code = 'table_replaced');
 
 create or replace function rowcast._check_answer(answer text, above bigint) returns void language plpgsql as $$
 declare

@@ -33,6 +33,10 @@ create or replace function rowcast._setting(name text, endpoint_id bigint defaul
 return (select amount from rowcast._effective_settings s
         where s.name = _setting.name and s.endpoint_id is not distinct from _setting.endpoint_id);
 
+-- How often an event that is sent again may be tried.
+create or replace function rowcast._attempts(endpoint_id bigint) returns integer language sql stable
+return rowcast._setting('retry_count', endpoint_id) + 1;
+
 create or replace view rowcast.settings as
 select d.name, null::text as endpoint, s.value, d.default_value, d.description
 from rowcast._setting_definitions d

@@ -1,6 +1,6 @@
 -- Every table has a key or a full identity, so that another publication FOR ALL TABLES cannot break writes to it.
--- Tables that the daemon writes have no foreign keys and are not written by the API, so that an
--- administrator's open transaction cannot hold the daemon up.
+-- Tables that the daemon writes have no foreign keys, and where the API writes them too the daemon skips locked rows,
+-- so that an administrator's open transaction cannot hold it up.
 
 create table rowcast._installation (
     singleton       boolean primary key default true check (singleton),
@@ -269,6 +269,7 @@ create table rowcast._backfill_progress (
     after           text[],
     rows_read       bigint not null default 0,
     events          bigint not null default 0,
+    filtered        boolean not null default false,
     first_number    bigint,
     through         bigint,
     rows_per_second double precision,

@@ -156,6 +156,7 @@ impl Run {
             None => None,
         };
         self.progress.events += (out.events.len() - first_event) as u64;
+        self.progress.filtered |= entity.is_some_and(|entity| entity.filters(&self.job));
         self.progress.first_number.get_or_insert(mark.number);
         if let Some((_, rows @ 1..)) = taken {
             self.progress.after = chunk.key_of(&chunk.rows[rows - 1], &self.key)?;

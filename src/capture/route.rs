@@ -91,6 +91,13 @@ impl Entity {
         self.row_routes(lane).next().is_some()
     }
 
+    /// Whether a backfill may leave rows out.
+    pub fn filters(&self, job: &Backfill) -> bool {
+        job.legal_entity.is_some()
+            || !job.conditions.is_empty()
+            || self.row_routes(job.lane).any(|route| route.legal_entity.is_some() || !route.conditions.is_empty())
+    }
+
     /// An existing row goes where it would if it were new; or, if new rows go nowhere, where its changes would.
     pub fn read(
         &self,
@@ -124,11 +131,8 @@ impl Entity {
         renderer: &mut Renderer,
         out: &mut Captured,
     ) {
-        let is_filtered = job.legal_entity.is_some()
-            || !job.conditions.is_empty()
-            || self.row_routes(job.lane).any(|route| route.legal_entity.is_some() || !route.conditions.is_empty());
         let data = serde_json::json!({
-            "backfill": progress.id, "rows": progress.events, "filtered": is_filtered, "since_control_number": progress.first_number
+            "backfill": progress.id, "rows": progress.events, "filtered": progress.filtered, "since_control_number": progress.first_number
         });
         let version = self.row_routes(job.lane).find_map(|route| route.version).unwrap_or(self.routing.version);
         let raised = Raised { version, legal_entity: job.legal_entity.clone(), ..Raised::default() };

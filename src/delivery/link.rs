@@ -36,8 +36,10 @@ impl Link {
         self.max_in_flight = record.filter(|record| !record.paused).map_or(0, |record| record.max_in_flight);
         let destination = record.map(|record| &record.destination);
         if self.destination.as_ref() != destination {
-            // What failed is gone.
-            (self.destination, self.fault) = (destination.cloned(), None);
+            let is_the_same_place =
+                self.destination.as_ref().zip(destination).is_some_and(|(old, new)| old.leads_where(new));
+            self.fault = self.fault.take().filter(|_| is_the_same_place);
+            self.destination = destination.cloned();
             destination.into_iter().for_each(|destination| self.name.clone_from(&destination.name));
         }
     }

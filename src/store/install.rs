@@ -43,7 +43,9 @@ const API: &[&str] = &[
     include_str!("../../sql/api/doctor.sql"),
     include_str!("../../sql/api/metrics.sql"),
     include_str!("../../sql/api/daemon.sql"),
-    include_str!("../../sql/api/upkeep.sql"),
+    include_str!("../../sql/api/probes.sql"),
+    include_str!("../../sql/api/repair.sql"),
+    include_str!("../../sql/api/sweep.sql"),
 ];
 
 const FINISH: &str = include_str!("../../sql/finish.sql");

@@ -1,6 +1,5 @@
 //! An ordinary connection whose rows have the very text that the stream would give them.
 
-use bytes::Bytes;
 use postgres_protocol::message::frontend;
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncWriteExt;
@@ -15,7 +14,7 @@ pub struct Querier(Connection);
 
 /// Not yet converted from the database's charset.
 #[derive(Debug)]
-pub struct TextRow(Bytes);
+pub struct TextRow(Box<[u8]>);
 
 impl TextRow {
     pub fn values(&self) -> Result<Vec<Value<'_>>> {
@@ -45,7 +44,8 @@ impl Querier {
         self.0.send(|out| frontend::query(statements, out)).await?;
         loop {
             match self.0.receive().await? {
-                Frame { tag: b'D', body } => each(TextRow(body)),
+                // A copy, or each row would hold on to the whole buffer that it arrived in.
+                Frame { tag: b'D', body } => each(TextRow(body[..].into())),
                 Frame { tag: b'Z', .. } => return Ok(()),
                 _ => {}
             }

@@ -12,7 +12,7 @@ use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
 use super::charset::Charset;
-use super::wire::{Cursor, Inbox, POSTGRES_EPOCH, READ_SIZE, report};
+use super::wire::{Cursor, Inbox, POSTGRES_EPOCH, report};
 use super::{Connection, pgoutput};
 use crate::model::{Lsn, MILLISECOND, Micros};
 use crate::postgres::{Error, Result, ServerError, Transport};
@@ -24,7 +24,7 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(45);
 const BEHIND: Micros = 20 * MILLISECOND;
 /// The walsender writes each message separately. While its reader looks away, TCP joins them into large segments,
 /// which doubles its speed. A Unix socket only queues them, and is full after a millisecond.
-const TCP_NAP: Nap = Nap { length: Duration::from_millis(20), unless_read: READ_SIZE / 8 * 7 };
+const TCP_NAP: Nap = Nap { length: Duration::from_millis(20), unless_read: usize::MAX };
 const UNIX_NAP: Nap = Nap { length: Duration::from_millis(1), unless_read: 64 << 10 };
 /// Larger messages gain nothing from being joined.
 const SMALL_MESSAGE: usize = 8 << 10;
@@ -59,6 +59,8 @@ pub struct Stream {
     behind: bool,
     nap: Nap,
     last_read: Read,
+    /// About what the socket can hold.
+    largest_read: usize,
 }
 
 impl Stream {
@@ -77,6 +79,7 @@ impl Stream {
             status,
             behind: false,
             nap,
+            largest_read: 0,
             last_read: Read { at: Instant::now(), bytes: 0, messages: 0 },
         }
     }
@@ -84,7 +87,9 @@ impl Stream {
     /// Waits for more items. False if the server has answered no ping for a long time.
     pub async fn fill(&mut self) -> Result<bool> {
         let Read { at, bytes, messages } = self.last_read;
-        if self.behind && bytes < self.nap.unless_read.min(messages * SMALL_MESSAGE) {
+        self.largest_read = self.largest_read.max(bytes);
+        let was_full = bytes >= self.nap.unless_read.min(self.largest_read / 8 * 7);
+        if self.behind && !was_full && bytes < messages * SMALL_MESSAGE {
             tokio::time::sleep_until(at + self.nap.length).await;
         }
         let Ok(count) = tokio::time::timeout(SILENCE_LIMIT, self.inbox.fill(&mut self.socket)).await else {

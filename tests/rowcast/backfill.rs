@@ -185,6 +185,7 @@ fn it_obeys_the_activation_and_its_own_restrictions() {
         let mut events = db.events(&queue);
         let last = events.pop().unwrap();
         assert_eq!([&last["event"], &last["data"]["rows"]], [&json!("public.t.backfilled"), &json!(events.len())]);
+        assert_eq!(last["data"]["filtered"], true);
         assert!(
             events.iter().all(|event| event["control_number"].as_i64() > last["data"]["since_control_number"].as_i64())
         );

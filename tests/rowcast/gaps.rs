@@ -241,3 +241,14 @@ fn a_publication_from_before_18_is_remade_so_that_generated_columns_stay_writabl
     }
     assert_eq!(db.sql("insert into t values (1); update t set id = 2 returning twice"), "4");
 }
+
+#[test]
+fn a_table_that_was_dropped_and_made_again_is_offered_a_backfill() {
+    let (db, _queue) = activated();
+    db.sql("drop table t; create table t (id int primary key); insert into t values (1)");
+    assert_eq!(db.sql("select * from rowcast.gap_backfills"), "public.t|mq");
+    assert_contains(
+        &db.rowcast(&["recover", "--accept-gap", "--backfill"]),
+        &["Started backfill 1, of public.t to mq"],
+    );
+}
