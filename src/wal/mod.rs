@@ -3,6 +3,7 @@
 pub mod charset;
 mod connection;
 mod login;
+mod nap;
 pub mod pgoutput;
 mod query;
 mod stream;

@@ -12,34 +12,15 @@ use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
 use super::charset::Charset;
+use super::nap::Nap;
 use super::wire::{Cursor, Inbox, POSTGRES_EPOCH, report};
 use super::{Connection, pgoutput};
-use crate::model::{Lsn, MILLISECOND, Micros};
+use crate::model::Lsn;
 use crate::postgres::{Error, Result, ServerError, Transport};
 
 const STATUS_INTERVAL: Duration = Duration::from_millis(500);
 const STATUSES_PER_PING: u32 = 10;
 const SILENCE_LIMIT: Duration = Duration::from_secs(45);
-/// A transaction that reaches us this long after its commit means that more are queued behind it.
-const BEHIND: Micros = 20 * MILLISECOND;
-/// The walsender writes each message separately. While its reader looks away, TCP joins them into large segments,
-/// which doubles its speed. A Unix socket only queues them, and is full after a millisecond.
-const TCP_NAP: Nap = Nap { length: Duration::from_millis(20), unless_read: usize::MAX };
-const UNIX_NAP: Nap = Nap { length: Duration::from_millis(1), unless_read: 64 << 10 };
-/// Larger messages gain nothing from being joined.
-const SMALL_MESSAGE: usize = 8 << 10;
-
-/// The least time from one read to the next while behind, unless a read was so large that the socket may fill.
-struct Nap {
-    length: Duration,
-    unless_read: usize,
-}
-
-struct Read {
-    at: Instant,
-    bytes: usize,
-    messages: usize,
-}
 
 pub enum Item {
     /// One pgoutput message.
@@ -56,11 +37,7 @@ pub struct Stream {
     socket: ReadHalf<Transport>,
     inbox: Inbox,
     status: AbortHandle,
-    behind: bool,
     nap: Nap,
-    last_read: Read,
-    /// About what the socket can hold.
-    largest_read: usize,
 }
 
 impl Stream {
@@ -68,41 +45,28 @@ impl Stream {
         Connection { transport, inbox, pid, charset }: Connection,
         durable: watch::Receiver<Lsn>,
     ) -> Self {
-        let nap = if transport.server.is_tcp() { TCP_NAP } else { UNIX_NAP };
+        let nap = Nap::new(transport.server.is_tcp());
         let (socket, writer) = tokio::io::split(transport);
         let status = tokio::spawn(send_status(writer, durable)).abort_handle();
-        Self {
-            pid,
-            charset,
-            socket,
-            inbox,
-            status,
-            behind: false,
-            nap,
-            largest_read: 0,
-            last_read: Read { at: Instant::now(), bytes: 0, messages: 0 },
-        }
+        Self { pid, charset, socket, inbox, status, nap }
     }
 
     /// Waits for more items. False if the server has answered no ping for a long time.
     pub async fn fill(&mut self) -> Result<bool> {
-        let Read { at, bytes, messages } = self.last_read;
-        self.largest_read = self.largest_read.max(bytes);
-        let was_full = bytes >= self.nap.unless_read.min(self.largest_read / 8 * 7);
-        if self.behind && !was_full && bytes < messages * SMALL_MESSAGE {
-            tokio::time::sleep_until(at + self.nap.length).await;
+        if let Some(end) = self.nap.end() {
+            tokio::time::sleep_until(end).await;
         }
         let Ok(count) = tokio::time::timeout(SILENCE_LIMIT, self.inbox.fill(&mut self.socket)).await else {
             return Ok(false);
         };
-        self.last_read = Read { at: Instant::now(), bytes: count?, messages: 0 };
+        self.nap.note_read(count?, Instant::now());
         Ok(true)
     }
 
     /// The next item that has already arrived.
     pub fn take(&mut self) -> Result<Option<Item>> {
         while let Some(frame) = self.inbox.take()? {
-            self.last_read.messages += 1;
+            self.nap.note_message(frame.body.len());
             match frame.tag {
                 b'd' => return self.unwrap_copy_data(frame.body).map(Some),
                 b'N' => return Ok(Some(Item::Warning(report(&frame.body)))),
@@ -121,7 +85,7 @@ impl Stream {
                 cursor.bytes(16)?;
                 let sent_at = cursor.time()?;
                 if let Some(transaction) = pgoutput::begun(cursor.0) {
-                    self.behind = sent_at.saturating_sub(transaction.committed_at) > BEHIND;
+                    self.nap.note_transaction(sent_at.saturating_sub(transaction.committed_at));
                 }
                 Ok(Item::Data(body.slice_ref(cursor.0)))
             }

@@ -9,7 +9,7 @@ use crate::model::Micros;
 use crate::postgres::{Error, Result, ServerError};
 
 /// More than a walsender writes while its reader naps.
-const READ_SIZE: usize = 2 << 20;
+pub const READ_SIZE: usize = 2 << 20;
 pub const POSTGRES_EPOCH: Micros = 946_684_800_000_000;
 const HEADER: usize = 5;
 
