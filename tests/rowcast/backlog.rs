@@ -29,7 +29,9 @@ fn outlast_an_outage(per_transaction: Option<usize>, kills: bool) {
     db.point("mq", &queue.url, &queue);
     db.sql("select rowcast.activate('t', 'mq'), rowcast.activate('t', 'other')");
     let mut daemon = db.leader();
-    broker.process.kill();
+    // Not a kill, after which RabbitMQ 3 may have forgotten the binding that was just made.
+    broker.process.signal(Signal::SIGTERM);
+    broker.process.wait();
     let mut kill_when = |condition: &str| {
         if kills {
             db.until(condition);

@@ -48,6 +48,8 @@ fn l1_a_frozen_broker_killed_with_the_daemon_loses_nothing() {
     db.until("sent_lsn >= pg_current_wal_lsn() from pg_stat_replication");
     drop(daemon);
     broker.restart();
+    // RabbitMQ 3 can forget a binding that was made just before a kill.
+    queue.bind("#");
     let _daemon = db.daemon();
     db.settle();
     assert_in_order(&queue.numbered_ids(), 3000);
