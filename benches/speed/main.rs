@@ -27,6 +27,7 @@ fn main() {
     drain::ten_times(bench);
     backlog::spill_and_drain(bench);
     order::merged_drain(bench);
+    order::transaction_fields(bench);
     order::coalescing(bench);
     order::scheduled(bench);
     documents::all_documents(bench);

@@ -1,6 +1,11 @@
-//! Draining many lanes in commit order, coalescing, and scheduled events.
+//! Draining many lanes in commit order, the transaction fields, coalescing, and scheduled events.
 
+use std::sync::Arc;
 use std::time::Instant;
+
+use rowcast::capture::Places;
+use rowcast::model::{Event, LaneId, Routed};
+use rowcast::view::Renderer;
 
 use crate::binaries::PerBinary;
 use crate::drain::Way;
@@ -23,6 +28,46 @@ pub fn merged_drain(bench: &Bench) {
         })
     });
     bench.table("merged drain", RATE_COLUMNS, true, cases.collect());
+}
+
+/// The fields cannot be switched off, and differences between runs are far larger than their cost. So the code that
+/// gives them is timed alone, on an event that has just been delivered, beside all that the daemon spent on one.
+pub fn transaction_fields(bench: &Bench) {
+    let rows = bench.rows(200_000);
+    let measure = move |length: usize| {
+        let (db, sink) = (in_transactions_of(length, rows).copy(""), Way::Plain.sink());
+        db.point("mq", &sink.0.url, &sink.0);
+        let [_, daemon_micros, _] = rate_into(&sink.0, &db.daemon(), rows);
+        let mut body = Vec::new();
+        sink.0.consume(|message| {
+            body.clone_from(&message.data);
+            false
+        });
+        let event = Event::parse(&body).unwrap();
+        let micros = placing_micros(&event, length);
+        let bytes = body.len() - event.with_index(None).body.len();
+        [micros * 1e3, micros / daemon_micros * 100.0, bytes as f64 / body.len() as f64 * 100.0]
+    };
+    let cases = [1, 1000].map(|length| case(format!("transactions of {length}"), move || measure(length)));
+    bench.table("transaction fields", ["ns an event", "% of the daemon's CPU", "% of the bytes"], false, cases.into());
+}
+
+fn placing_micros(event: &Event, transaction_length: usize) -> f64 {
+    const EVENTS: usize = 1_000_000;
+    let (mut places, mut renderer, mut out) = (Places::default(), Renderer::default(), Vec::new());
+    let event = Arc::new(event.clone());
+    let took = milliseconds(|| {
+        for number in 1..=EVENTS {
+            renderer.set_index(Some(places.likely_index()));
+            let routed = Routed { lane: LaneId::default(), event: event.clone(), defect: None };
+            places.admit(std::iter::once(routed), &mut out);
+            if number % transaction_length == 0 {
+                places.end(&mut out);
+            }
+            std::hint::black_box((&mut renderer, &mut out)).1.clear();
+        }
+    });
+    took * 1e3 / EVENTS as f64
 }
 
 pub fn coalescing(bench: &Bench) {

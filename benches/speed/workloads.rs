@@ -47,12 +47,16 @@ fn selected(columns: &str, rows: usize, step: usize) -> Written {
     written(|db| drop(db.sql(&create)), |db| repeat(db, rows, step, &insert))
 }
 
+pub fn in_transactions_of(length: usize, rows: usize) -> Written {
+    written(|db| drop(db.sql(ORDERS)), |db| write_orders(db, "orders", rows, length))
+}
+
 pub fn orders(rows: usize) -> Written {
-    written(|db| drop(db.sql(ORDERS)), |db| write_orders(db, "orders", rows, 1000))
+    in_transactions_of(1000, rows)
 }
 
 pub fn single_rows(rows: usize) -> Written {
-    written(|db| drop(db.sql(ORDERS)), |db| write_orders(db, "orders", rows, 1))
+    in_transactions_of(1, rows)
 }
 
 pub fn updates_and_deletes(events: usize) -> Written {

@@ -21,11 +21,11 @@ use std::sync::Arc;
 
 pub use backfill::{Chunk, Offer, Run};
 pub use error::ReadError;
+pub use places::Places;
 pub use reader::Reader;
 
 use self::backfill::Mark;
 use self::entities::Entities;
-use self::places::Places;
 use self::table::Table;
 use self::taken_keys::TakenKeys;
 use crate::model::{

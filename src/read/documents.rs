@@ -30,6 +30,7 @@ const LONGEST_IN_MEMORY: Duration = Duration::from_secs(1);
 const WORTH_STORING: usize = 1 << 20;
 const MOST_BYTES: usize = 4 << 20;
 const LOCK_WAIT: Duration = Duration::from_millis(200);
+const FAULT_WAIT: Duration = Duration::from_secs(1);
 const RETRY_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
@@ -226,7 +227,7 @@ impl Reading {
 
 fn wait_after(failure: &Failure) -> Duration {
     match failure {
-        Failure::Postgres(error) if error.code() != Some(LOCK_NOT_AVAILABLE) => LONGEST_IN_MEMORY,
+        Failure::Postgres(error) if error.code() != Some(LOCK_NOT_AVAILABLE) => FAULT_WAIT,
         _ => LOCK_WAIT,
     }
 }
