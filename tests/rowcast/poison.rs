@@ -155,9 +155,10 @@ fn a_character_that_unicode_lacks_spoils_only_its_value() {
 #[test]
 fn a_change_that_postgresql_cannot_send_is_a_gap_that_can_be_accepted() {
     let (db, queue) = activated();
-    db.sql("alter table t add large bytea compression lz4");
-    // As text it is twice as large.
-    db.sql("insert into t values (1, null, repeat(repeat('x', 1000), 540000)::bytea)");
+    db.sql("alter table t add large bytea");
+    // As text it is twice as large. lz4, where the server has it, stores it sooner.
+    db.sql("select set_config(name, 'lz4', false) from pg_settings where name = 'default_toast_compression' and 'lz4' = any (enumvals);
+            insert into t values (1, null, repeat(repeat('x', 1000), 540000)::bytea)");
     let _daemon = db.daemon();
     db.until("exists (select from rowcast.gaps where message like '%larger than the 1 GB%')");
     db.rowcast(&["recover", "--accept-gap"]);

@@ -41,7 +41,8 @@ fn tail_one_update(db: &Database) {
     db.sql("insert into t values (1, 'a'); update t set v = 'b'; delete from t");
     tail.wait_for_log("public.t.deleted");
     let output = tail.stop();
-    let events: Vec<Value> = output.lines().skip(1).map(|line| stable(serde_json::from_str(line).unwrap())).collect();
+    let printed = output.lines().skip_while(|line| !line.starts_with("Following")).skip(1);
+    let events: Vec<Value> = printed.map(|line| stable(serde_json::from_str(line).unwrap())).collect();
     assert_eq!(events.len(), 3);
     assert_eq!(
         events[1],
