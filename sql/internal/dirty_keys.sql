@@ -78,8 +78,40 @@ begin
     return 'stored';
 end $$;
 
--- Turns stored marks into keys. That can take long, so it does not take the reading's turn. If it cannot be done,
--- or more keys wait than there are documents, all are read instead.
+-- Stores the keys that a job's marks lead to. False if that cannot be done, or more keys wait than there are documents.
+create or replace function rowcast._store_keys(view rowcast._views, job rowcast._dirty)
+returns boolean
+language plpgsql as $$
+begin
+    if (select sum(size - done) from rowcast._dirty where reading_id = job.reading_id) > (
+        select greatest(sum(reltuples), 20000)
+        from pg_class
+        where oid in (select relation from rowcast._tree(view.root)))
+    then
+        return false;
+    end if;
+    insert into rowcast._dirty (reading_id, kind, origin, size, keys, contexts, are_new)
+    select job.reading_id, 'keys', job.origin, count(*), array_agg(key), array_agg(context), array_agg(is_new)
+    from (
+        select *, (row_number() over () - 1) / 2048 as part
+        from (
+            select key collate "C", max(context) as context, bool_or(is_new) as is_new
+            from rowcast._answer_to(rowcast._reader_call(view, 'all_keys'), job.marks, 0)
+                 answer (key text, context integer, is_new boolean)
+            group by 1
+            order by 1) keys) parts
+    group by part
+    order by part;
+    return true;
+exception when query_canceled or others then
+    if rowcast._is_passing(sqlstate) and sqlstate <> '57014' then
+        raise;
+    end if;
+    return false;
+end $$;
+
+-- Turns stored marks into keys, or else has all documents read. That can take long, so it does not take the reading's
+-- turn.
 create or replace function rowcast._expand_marks(reading bigint, target bigint)
 returns void
 language plpgsql as $$
@@ -90,35 +122,9 @@ begin
     delete from rowcast._dirty
     where (id, reading_id, kind) = (target, reading, 'marks') and view.entity_id is not null
     returning * into job;
-    if not found then
-        return;
-    elsif (select sum(size - done) from rowcast._dirty where reading_id = reading) > (
-        select greatest(sum(reltuples), 20000)
-        from pg_class
-        where oid in (select relation from rowcast._tree(view.root)))
-    then
+    if found and not rowcast._store_keys(view, job) then
         insert into rowcast._dirty (reading_id, kind, origin) values (reading, 'known', job.origin);
-        return;
     end if;
-    begin
-        insert into rowcast._dirty (reading_id, kind, origin, size, keys, contexts, are_new)
-        select reading, 'keys', job.origin, count(*), array_agg(key), array_agg(context), array_agg(is_new)
-        from (
-            select *, (row_number() over () - 1) / 2048 as part
-            from (
-                select key collate "C", max(context) as context, bool_or(is_new) as is_new
-                from rowcast._answer_to(rowcast._reader_call(view, 'all_keys'), job.marks, 0)
-                     answer (key text, context integer, is_new boolean)
-                group by 1
-                order by 1) keys) parts
-        group by part
-        order by part;
-    exception when query_canceled or others then
-        if rowcast._is_passing(sqlstate) and sqlstate <> '57014' then
-            raise;
-        end if;
-        insert into rowcast._dirty (reading_id, kind, origin) values (reading, 'known', job.origin);
-    end;
 end $$;
 
 -- Reads the next `most` keys of a row of _dirty, and returns whether that gave events. One that is not the result of
