@@ -13,21 +13,33 @@ use crate::report::{Bench, case};
 use crate::rig::*;
 use crate::workloads::*;
 
+/// RabbitMQ remembers a channel's right to a dozen routing keys, so it is slower by itself with many in turn.
 pub fn merged_drain(bench: &Bench) {
     let rows = bench.rows(300_000);
-    let written = [1, 1000].map(|tables| (tables, PerBinary::new(move || interleaved(rows, tables))));
-    let cases = written.iter().map(|(tables, written)| {
-        case(format!("{tables} lanes"), move || {
-            let (db, sink) = (written.copy(""), Way::Plain.sink());
-            db.point("mq", &sink.0.url, &sink.0);
+    let [one, many] = [1, 1000].map(|tables| {
+        PerBinary::new(move || {
+            let db = interleaved(rows, tables).copy("");
             db.sql("select rowcast.pause_endpoint('mq')");
             let daemon = db.daemon();
             db.read_up();
-            db.sql("select rowcast.resume_endpoint('mq')");
-            rate_into(&sink.0, &daemon, rows)
+            db.until("not exists (select * from rowcast._digests(array(select id from rowcast._entities)) except table rowcast._checked)");
+            daemon.stop();
+            Written::stop(db)
         })
     });
-    bench.table("merged drain", RATE_COLUMNS, true, cases.collect());
+    let measure = |waiting: &Written, routing_key: &str| {
+        let (db, sink) = (waiting.copy(""), Way::Plain.sink());
+        db.point("mq", &sink.0.url, &sink.0);
+        db.sql(&format!(r#"select rowcast.alter_endpoint('mq', options => '{{"routing_key": "{routing_key}"}}')"#));
+        db.sql("select rowcast.resume_endpoint('mq')");
+        rate_into(&sink.0, &db.daemon(), rows)
+    };
+    let cases = vec![
+        case("1 lane", || measure(&one, "orders")),
+        case("1000 lanes", || measure(&many, "orders")),
+        case("1000 lanes, each with its own routing key", || measure(&many, "{event}")),
+    ];
+    bench.table("merged drain", RATE_COLUMNS, true, cases);
 }
 
 /// The fields cannot be switched off, and differences between runs are far larger than their cost. So the code that

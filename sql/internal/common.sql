@@ -17,5 +17,5 @@ return (
 
 create or replace function rowcast._time(micros bigint)
 returns timestamptz
-language sql immutable
+language sql stable
 return to_timestamp(micros / 1000000) + (micros % 1000000) * interval '1 microsecond';
