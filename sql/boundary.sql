@@ -73,7 +73,8 @@ language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 begin
     perform rowcast._admit_daemon(api);
     case call
-        when 'take_leadership' then return to_jsonb(rowcast._take_leadership());
+        when 'take_leadership' then
+            return to_jsonb(rowcast._take_leadership(given @> '{"has_mask_secret": true}'));
         when 'resume' then return rowcast._resume_point();
         when 'config' then return rowcast._config(check_rights => (given -> 'check_rights')::boolean);
         when 'save' then perform rowcast._save_progress(given, payloads);

@@ -89,6 +89,28 @@ fn check_notes(db: &Database, webhook: &WebServer) {
     assert_eq!(failed, db.number("select count(*) from notes where text = 'cured'"));
 }
 
+/// For a busy row and for many that seldom change, the trace calls confirmed just what the queue has received.
+fn check_trace(db: &Database, endpoint: &str, bodies: &[String], random: &mut fastrand::Rng) {
+    let mut received = BTreeMap::<_, BTreeSet<_>>::new();
+    for event in bodies.iter().map(|body| serde_json::from_str::<serde_json::Value>(body).unwrap()) {
+        let entity = event["event"].as_str().unwrap().rsplit_once('.').unwrap().0.to_owned();
+        received.entry((entity, event["key"].to_string())).or_default().insert(event["control_number"].as_i64());
+    }
+    received.retain(|(_, key), _| key != "null");
+    let busy = received.iter().find(|((entity, _), _)| entity.ends_with("tellers"));
+    for ((entity, key), numbers) in random.choose_multiple(&received, 20).into_iter().chain(busy) {
+        let traced = db.sql(&format!(
+            "select control_number || case outcome when 'confirmed' then '' else outcome end
+             from rowcast.trace('{entity}', '{key}', most => 100000) where endpoint = '{endpoint}'"
+        ));
+        assert_eq!(
+            &traced.lines().map(|number| number.parse().ok()).collect::<BTreeSet<_>>(),
+            numbers,
+            "{entity} {key}"
+        );
+    }
+}
+
 /// After many faults the backlog takes minutes, so this waits for as long as it shrinks.
 fn drain(db: &Database) {
     db.read_up();
@@ -233,6 +255,7 @@ fn main() {
     );
     let verdicts = ENDPOINTS.iter().zip(&queues).map(|(name, queue)| {
         let bodies = queue.bodies();
+        check_trace(&db, name, &bodies, &mut soak.random);
         let verdict = before.clone().replay(&bodies, &db);
         println!(
             "{name} queue: {} messages, {} lost, {} numbers reused",

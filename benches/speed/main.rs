@@ -12,6 +12,7 @@ mod documents;
 mod drain;
 mod latency;
 mod order;
+mod privacy;
 mod report;
 mod rig;
 mod workloads;
@@ -33,6 +34,9 @@ fn main() {
     documents::all_documents(bench);
     documents::changed_orders(bench);
     documents::commit_to_consumer(bench);
+    privacy::costs(bench);
+    privacy::search(bench);
+    privacy::pattern(bench);
     latency::commit_to_consumer(bench);
     latency::first_event(bench);
     application::activation(bench);

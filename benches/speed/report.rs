@@ -5,8 +5,17 @@ use std::fmt;
 use crate::binaries::IN_USE;
 use crate::support::Binary;
 
-const NOT_IN_THE_RELEASE: [&str; 6] =
-    ["transaction fields", "coalescing", "scheduled", "documents", "changed orders", "document latency"];
+const NOT_IN_THE_RELEASE: [&str; 9] = [
+    "tracing and masking",
+    "trace search",
+    "pattern",
+    "transaction fields",
+    "coalescing",
+    "scheduled",
+    "documents",
+    "changed orders",
+    "document latency",
+];
 
 /// Measures once. A figure that does not apply is NaN.
 pub type Case<'a, const N: usize> = (String, Box<dyn Fn() -> [f64; N] + 'a>);

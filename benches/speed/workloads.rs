@@ -27,7 +27,7 @@ pub fn write_orders(db: &Database, table: &str, rows: usize, step: usize) {
 }
 
 /// Each table has the full old rows that rowcast asks for, and both readers get the same WAL.
-fn written(create: impl FnOnce(&Database), write: impl FnOnce(&Database)) -> Written {
+pub fn written(create: impl FnOnce(&Database), write: impl FnOnce(&Database)) -> Written {
     let db = prepared();
     create(&db);
     db.sql("checkpoint");

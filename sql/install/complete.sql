@@ -64,6 +64,6 @@ begin
     from rowcast._versions
     where event = '' and not fields @? '$[*].attnum'
     group by entity_id;
-    perform rowcast._conceal(id) from rowcast._entity_shapes where hidden_columns <> '{}';
+    perform rowcast._conceal(id) from rowcast._entity_shapes where hidden_columns <> '{}' or masks <> '{}';
     perform rowcast._switch(id) from rowcast._entities where business;
 end $$;

@@ -76,6 +76,7 @@ begin
         return;
     end if;
     perform rowcast._require_table(entity), rowcast._require_read(caller, target), rowcast._check_filters(entity);
+    perform rowcast._check_view_masks(entity);
     perform rowcast._refuse(
         format('the changes of %s are events of %s, which it inherits from', entity.relation, parent.name),
         'Use that entity.')

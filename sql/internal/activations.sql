@@ -16,7 +16,7 @@ begin
     if events = '{}' or not events <@ known then
         perform rowcast._refuse(
             format('%L is not a list of the events of %s',
-                   given, (select name from rowcast._entities where id = target)),
+                   given, coalesce((select name from rowcast._entities where id = target), 'a table')),
             format('The events are %s.', array_to_string(known, ', ')),
             'undefined_object');
     end if;
@@ -81,9 +81,10 @@ create or replace function rowcast._save_activation(
     destination bigint,
     events text[],
     legal_entity text,
-    matching jsonb,
-    watch text[],
-    pin integer)
+    matching jsonb default null,
+    matching_before jsonb default null,
+    watch text[] default null,
+    pin integer default null)
 returns void
 language plpgsql as $$
 #variable_conflict use_column
@@ -107,9 +108,10 @@ begin
         perform rowcast._switch(target) where exists (select from rowcast._table_states where entity_id = target);
     end if;
     select * into entity from rowcast._entities where id = target;
-    if cardinality(watch) > 0 and 'updated' <> all (events) or cardinality(watch) > 0 and entity.business then
-        perform rowcast._refuse('watch selects a table''s updates, and these events include none', 'Leave watch out.');
-    end if;
+    perform rowcast._refuse(
+        format('%s selects a table''s updates, and these events include none', name), format('Leave %s out.', name))
+    from (values ('watch', cardinality(watch) > 0), ('matching_before', matching_before is not null)) f (name, is_given)
+    where is_given and ('updated' <> all (events) or entity.business);
     perform rowcast._require_column(entity.relation, name) from unnest(watch) name;
     perform rowcast._legal_entity_test(entity, legal_entity, is_given => true) where legal_entity is not null;
     perform rowcast._keep_version(entity) where pin is not null;
@@ -124,17 +126,24 @@ begin
           from rowcast._versions v
           where (v.entity_id, v.version) = (target, pin) and v.event in ('', wanted.event));
     perform rowcast._entitle(caller, endpoint, target, word, legal_entity) from unnest(events) word;
-    insert into rowcast._activations (entity_id, endpoint_id, event, legal_entity, version, matching, conditions, watch)
+    insert into rowcast._activations (
+        entity_id, endpoint_id, event, legal_entity, version, matching, conditions, watch, matching_before,
+        conditions_before)
     select target, destination, event, _save_activation.legal_entity, pin, _save_activation.matching,
            rowcast._conditions(entity, event, _save_activation.matching),
-           case when event = 'updated' then array(select unnest(_save_activation.watch)) else '{}' end
+           case when event = 'updated' then array(select unnest(_save_activation.watch)) else '{}' end,
+           before, rowcast._conditions(entity, event, before)
     from unnest(events) event
+    cross join lateral (select case when event = 'updated' then _save_activation.matching_before end) given (before)
     on conflict (entity_id, endpoint_id, event, legal_entity) do update
-    set (active, version, matching, conditions, watch, ended_because)
-        = (true, excluded.version, excluded.matching, excluded.conditions, excluded.watch, null);
+    set (active, version, matching, conditions, watch, matching_before, conditions_before, ended_because) = (
+        true, excluded.version, excluded.matching, excluded.conditions, excluded.watch, excluded.matching_before,
+        excluded.conditions_before, null);
     perform rowcast._check_fan_out(target, destination, events), rowcast._check_columns_in_options(endpoint);
     perform rowcast._publish(caller, target);
+    perform rowcast._follow_limit_patterns(array[target]);
     delete from rowcast._stale_lanes where (entity_id, endpoint_id) = (target, destination);
+    delete from rowcast._pattern_lanes where (entity_id, endpoint_id) = (target, destination);
 end $$;
 
 -- Calling it again for the same event, legal entity and endpoint replaces the filters and the version. Leaving one
@@ -147,12 +156,14 @@ create or replace function rowcast._activate(
     legal_entity text,
     matching jsonb,
     watch text[],
-    version text)
+    version text,
+    matching_before jsonb,
+    excluding text[] default null)
 returns void
 language plpgsql as $$
 #variable_conflict use_variable
 declare
-    target constant bigint := rowcast._entity_id(entity);
+    target constant bigint := case when not rowcast._is_pattern(entity) then rowcast._entity_id(entity) end;
     destination constant bigint := rowcast._endpoint_id(caller, endpoint, 'activate');
     wanted constant text[] := rowcast._events(target, events);
 begin
@@ -161,6 +172,7 @@ begin
         format('Give %s again, or clear it with %L.', name, empty))
     from rowcast._activations a, lateral (values
         ('matching', a.matching::text, matching is null, '{}'),
+        ('matching_before', a.matching_before::text, matching_before is null, '{}'),
         ('watch', nullif(a.watch, '{}')::text, watch is null, '{}'),
         ('version', 'v' || a.version, version is null, '')) parts (name, had, is_left_out, empty)
     where (a.entity_id, a.endpoint_id) = (target, destination)
@@ -168,12 +180,21 @@ begin
       and a.legal_entity is not distinct from legal_entity
       and had is not null
       and is_left_out;
-    perform rowcast._save_activation(
-        caller, target, destination, wanted, legal_entity, nullif(matching, '{}'), watch,
-        rowcast._version_number(nullif(version, '')));
+    if target is null then
+        perform rowcast._refuse('each table of a pattern has versions of its own', 'Activate that table by its name.')
+        where version <> '';
+        perform rowcast._activate_pattern(caller, (
+            null, entity, destination, null, true, excluding, wanted, legal_entity, matching, matching_before, watch));
+    else
+        perform rowcast._refuse('excluding is for a pattern, such as sales.*', 'Leave it out.') where excluding <> '{}';
+        perform rowcast._save_activation(
+            caller, target, destination, wanted, legal_entity, nullif(matching, '{}'), nullif(matching_before, '{}'),
+            watch, rowcast._version_number(nullif(version, '')));
+    end if;
     perform rowcast._audit(caller, 'activate', jsonb_build_object(
         'entity', entity, 'endpoint', endpoint, 'events', events, 'legal_entity', legal_entity,
-        'matching', matching::text, 'watch', watch, 'version', version));
+        'matching', matching::text, 'matching_before', matching_before::text, 'watch', watch, 'version', version,
+        'excluding', excluding));
 end $$;
 
 -- Without events or legal_entity, all of the entity's activations to the endpoint; but with `exactly`,
@@ -208,9 +229,13 @@ create or replace function rowcast._deactivate(
 returns bigint
 language plpgsql as $$
 declare
-    target constant bigint := rowcast._entity_id(entity);
+    target bigint;
     chosen bigint[];
 begin
+    if rowcast._is_pattern(entity) then
+        return rowcast._deactivate_pattern(caller, entity, endpoint, events, legal_entity, exactly, removes => false);
+    end if;
+    target := rowcast._entity_id(entity);
     -- First, so that switching the audit off is its last event.
     perform rowcast._audit(caller, 'deactivate', jsonb_build_object(
         'entity', entity, 'endpoint', endpoint, 'events', events, 'legal_entity', legal_entity));
@@ -222,11 +247,24 @@ begin
     if not found then
         raise warning 'no activation of % to % matches, so nothing changed', entity, endpoint;
     end if;
+    delete from rowcast._pattern_lanes
+    where (entity_id, endpoint_id) in (select entity_id, endpoint_id from rowcast._activations where id = any (chosen));
     perform rowcast._withdraw(target);
     return cardinality(chosen);
 end $$;
 
 create or replace function rowcast._remove_activation(
+    caller regrole, entity text, endpoint text, events text[], legal_entity text, exactly boolean)
+returns bigint
+language plpgsql as $$
+begin
+    if rowcast._is_pattern(entity) then
+        return rowcast._deactivate_pattern(caller, entity, endpoint, events, legal_entity, exactly, removes => true);
+    end if;
+    return rowcast._remove_own_activation(caller, entity, endpoint, events, legal_entity, exactly);
+end $$;
+
+create or replace function rowcast._remove_own_activation(
     caller regrole, entity text, endpoint text, events text[], legal_entity text, exactly boolean)
 returns bigint
 language plpgsql as $$
@@ -241,12 +279,15 @@ declare
         where entity_id = target
           and endpoint_id = (select rowcast._endpoint_id(caller, endpoint, 'activate'))
           and id <> all (chosen));
+    errors bigint[];
     matched bigint;
 begin
     perform rowcast._audit(caller, 'remove_activation', jsonb_build_object(
         'entity', entity, 'endpoint', endpoint, 'events', events, 'legal_entity', legal_entity));
     -- The errors may be millions, so they go before the application's table is locked.
-    delete from rowcast._errors e
+    select array_agg(id)
+    into errors
+    from rowcast._errors e
     where e.entity_id = target
       and e.endpoint = endpoint
       and (events is null or split_part(e.event, '.', -1) = any (wanted))
@@ -256,9 +297,15 @@ begin
           from unnest(staying) a
           where split_part(e.event, '.', -1) in (a.event, 'read', 'backfilled')
             and (a.legal_entity is null or a.legal_entity = e.legal_entity)));
+    perform rowcast._note_fate_of_errors(errors, 'discarded');
+    delete from rowcast._errors where id = any (errors);
     matched := rowcast._deactivate(caller, entity, endpoint, events, legal_entity, exactly);
     chosen := rowcast._chosen_activations(caller, entity, endpoint, events, legal_entity, exactly);
     delete from rowcast._activations where id = any (chosen);
+    -- Or a pattern would bring it back.
+    perform rowcast._exclude_from_patterns(m.name, rowcast._endpoint_id(caller, endpoint, 'activate'))
+    from rowcast._matched_names m
+    where m.relation = (rowcast._entity(target)).relation and staying = '{}' and matched > 0;
     perform rowcast._wake_daemon();
     return matched;
 end $$;

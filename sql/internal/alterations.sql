@@ -16,7 +16,8 @@ returns void
 language plpgsql as $$
 declare
     present constant jsonb := (select columns from rowcast._table_states where entity_id = entity.id);
-    hidden constant text[] := rowcast._hidden_columns(entity);
+    shape constant rowcast._entity_shapes := rowcast._shape(entity);
+    hidden constant text[] := shape.hidden_columns;
     is_dropped constant boolean := not exists (select from pg_class where oid = entity.relation);
     data jsonb;
 begin
@@ -32,15 +33,19 @@ begin
         select distinct coalesce(version, 0) from rowcast._activations where entity_id = entity.id and active
     ) pins (pin)
     cross join lateral (
-        select jsonb_agg(jsonb_build_object('name', name, 'type', now -> 'type') order by number::integer)
-                   filter (where now is not null) as columns,
+        select jsonb_agg(jsonb_build_object(
+                   'name', name, 'type', case when shape.masks ? (now ->> 'name') then 'text' else now ->> 'type' end
+               ) order by number::integer) filter (where now is not null) as columns,
                cause is not null or bool_or(number = any (revalued)) is true as values_changed,
                bool_or(now -> 'type' is distinct from was -> 'type' or pin = 0 and now -> 'name' <> was -> 'name')
                    as is_reshaped
         from (
             select key, value ->> 'name'
             from jsonb_each(coalesce(before, '{}') || present)
-            where pin = 0 and value ->> 'name' <> all (hidden)
+            where pin = 0
+              and value ->> 'name' <> all (hidden)
+              -- One that is dropped is no longer among the hidden.
+              and (present ? key or (value ->> 'name' = any (entity.included_columns)) is not false)
             union all
             select field ->> 'attnum', field ->> 'name'
             from rowcast._versions v, jsonb_array_elements(v.fields) field
@@ -92,6 +97,7 @@ declare
         where (part = entity.relation or entity.relation = any (rowcast._lineage(part)))
           and (not t.is_inheritor or exists (select from rowcast._inheritors i where i.relation = t.relation)));
     cause text;
+    left_tables oid[];
 begin
     with recursive known as (
         select relation, ctid as place from rowcast._members where (entity_id, relation) = (entity.id, part)
@@ -120,8 +126,14 @@ begin
         (select 'a table that held its rows was detached or dropped'
          from gone
          where filenode <> 0 and coalesce(pg_relation_size(relation), 1) > 0
-         limit 1))
-    into cause;
+         limit 1)),
+        array(select relation from gone)
+    into cause, left_tables;
+    if left_tables <> '{}' and exists (select from rowcast._patterns) then
+        perform rowcast._pass_on_private_columns(entity, oid)
+        from pg_class
+        where oid = any (left_tables) and not relispartition;
+    end if;
     return cause;
 end $$;
 

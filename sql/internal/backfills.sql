@@ -54,6 +54,15 @@ begin
         join pg_attribute on attrelid = entity.relation and attname = k.name);
 end $$;
 
+create or replace function rowcast._can_backfill(entity rowcast._entities)
+returns boolean
+language plpgsql stable as $$
+begin
+    return rowcast._is_view(entity.id) or (
+        select every(name in (select attname from rowcast._streamed_columns(entity.relation)))
+        from rowcast._reading_key(entity)) is true;
+end $$;
+
 create or replace function rowcast._check_backfill(entity rowcast._entities, destination bigint, legal_entity text)
 returns void
 language plpgsql stable as $$
@@ -64,10 +73,7 @@ begin
             'Business events and subscriptions have none.');
     end if;
     perform rowcast._require_table(entity), rowcast._require_followed(entity.id);
-    if not rowcast._is_view(entity.id) and (
-        select every(name in (select attname from rowcast._streamed_columns(entity.relation)))
-        from rowcast._reading_key(entity)) is not true
-    then
+    if not rowcast._can_backfill(entity) then
         perform rowcast._refuse(
             format('%s has no key by which its rows can be read in order and told apart in its changes', entity.name),
             'Give it a primary key, with no WITHOUT OVERLAPS and, before PostgreSQL 18, no generated column.',
@@ -107,27 +113,15 @@ from rowcast._backfills b
 left join rowcast._backfill_progress p using (id);
 
 -- Returns the backfill's id; or that of the same one, resumed, if it is unfinished.
-create or replace function rowcast._backfill(
-    caller regrole, entity text, endpoint text, legal_entity text, matching jsonb)
+create or replace function rowcast._start_backfill(
+    caller regrole, subject rowcast._entities, destination bigint, legal_entity text, matching jsonb)
 returns bigint
 language plpgsql as $$
 #variable_conflict use_variable
 declare
-    target constant bigint := rowcast._entity_id(entity);
-    subject constant rowcast._entities := (select e from rowcast._entities e where id = target);
-    destination constant bigint := rowcast._endpoint_id(caller, endpoint, 'activate');
+    target constant bigint := subject.id;
     started bigint;
 begin
-    perform rowcast._check_backfill(subject, destination, legal_entity);
-    perform rowcast._require_events(caller, target, '{}', legal_entity);
-    perform rowcast._refuse(
-        format('%s cannot be filtered by %I: events do not carry it', entity, attname),
-        'Filter by another column.')
-    from pg_attribute
-    where attrelid = subject.relation
-      and matching ? attname
-      and (attname = any (rowcast._hidden_columns(subject))
-           or attnum not in (select attnum from rowcast._streamed_columns(subject.relation)));
     update rowcast._backfills
     set requested_state = 'run'
     where id = (
@@ -150,10 +144,38 @@ begin
         join pg_class c on c.oid = t.relation
         where t.is_leaf
         returning id into started;
-        perform rowcast._generate_reader(b, subject)
-        from rowcast._backfills b
-        where b.id = started and not rowcast._is_view(target);
     end if;
+    return started;
+end $$;
+
+create or replace function rowcast._backfill(
+    caller regrole, entity text, endpoint text, legal_entity text, matching jsonb)
+returns bigint
+language plpgsql as $$
+#variable_conflict use_variable
+declare
+    destination constant bigint := rowcast._endpoint_id(caller, endpoint, 'activate');
+    subject rowcast._entities;
+    started bigint;
+begin
+    if rowcast._is_pattern(entity) then
+        return rowcast._backfill_pattern(caller, entity, endpoint, legal_entity, matching);
+    end if;
+    subject := rowcast._entity(rowcast._entity_id(entity));
+    perform rowcast._check_backfill(subject, destination, legal_entity);
+    perform rowcast._require_events(caller, subject.id, '{}', legal_entity);
+    perform rowcast._refuse(
+        format('%s cannot be filtered by %I: events do not carry it', entity, attname),
+        'Filter by another column.')
+    from pg_attribute
+    where attrelid = subject.relation
+      and attname = any (rowcast._matched_columns(matching))
+      and (attname = any (rowcast._hidden_columns(subject))
+           or attnum not in (select attnum from rowcast._streamed_columns(subject.relation)));
+    started := rowcast._start_backfill(caller, subject, destination, legal_entity, matching);
+    perform rowcast._generate_reader(b, subject)
+    from rowcast._backfills b
+    where b.id = started and not rowcast._is_view(subject.id);
     perform rowcast._wake_daemon(), rowcast._audit(caller, 'backfill', jsonb_build_object(
         'id', started, 'entity', entity, 'endpoint', endpoint,
         'legal_entity', legal_entity, 'matching', matching::text));

@@ -73,6 +73,18 @@ begin
     end loop;
 end $$;
 
+create or replace function rowcast._waiting_numbers(batch rowcast._batches)
+returns int8range
+language sql immutable
+return int8range(greatest((batch).first_number, (batch).delivered_through + 1), (batch).last_number, '[]');
+
+-- Null unless the request has an event that was selected for its endpoint, and that has yet to reach it.
+create or replace function rowcast._requested_numbers(request rowcast._requests)
+returns int8range
+language sql immutable
+return case when (request).kind = 'merge' or (request).behind is not null
+            then int8range((request).last_number, (request).last_number, '[]') end;
+
 -- These three return how many events there were.
 create or replace function rowcast._drop_backlog(target bigint, entity bigint)
 returns bigint
@@ -83,10 +95,15 @@ begin
     with requests as (
         delete from rowcast._requests
         where endpoint_id = target and entity_id = coalesce(entity, entity_id)
-        returning events)
-    select coalesce(sum(events), 0)
-    into dropped
-    from (select events from requests union all select events from rowcast._take_backlog(target, entity)) gone;
+        returning entity_id, events, rowcast._requested_numbers(_requests) as numbers
+    ), lanes as (
+        select sum(events) as events, rowcast._note_fate(target, entity_id, range_agg(numbers), 'discarded')
+        from (
+            select * from requests
+            union all
+            select entity_id, events, rowcast._waiting_numbers(b) from rowcast._take_backlog(target, entity) b) gone
+        group by entity_id)
+    select coalesce(sum(events), 0) into dropped from lanes;
     perform rowcast._wake_daemon();
     return dropped;
 end $$;
@@ -97,20 +114,29 @@ returns bigint
 language plpgsql as $$
 declare
     successor constant bigint := (select id from rowcast._endpoints e where name = removed.successor and not e.removed);
+    destination constant text := 'to ' || removed.successor;
     moved bigint;
 begin
     if successor is null then
         return rowcast._drop_backlog(removed.id, null);
     end if;
+    perform rowcast._note_fate(removed.id, entity_id, range_agg(rowcast._requested_numbers(r)), 'moved', destination)
+    from rowcast._requests r
+    where endpoint_id = removed.id
+    group by entity_id;
     update rowcast._requests
     set endpoint_id = successor, reselect = reselect or entity_id = any (removed.successor_selects)
     where endpoint_id = removed.id;
-    with requests as (
+    with batches as materialized (
+        select b.*,
+               rowcast._note_fate(removed.id, entity_id, multirange(rowcast._waiting_numbers(b)), 'moved', destination)
+        from rowcast._take_backlog(removed.id, null, most_batches => most_batches) b
+    ), requests as (
         insert into rowcast._requests
             (kind, entity_id, position, endpoint_id, reselect, events, last_number, oldest_at, format, tenant, payload)
         select 'move', entity_id, array[delivered_through], successor, entity_id = any (removed.successor_selects),
                events, last_number, oldest_at, format, rowcast._tenant(successor), payload
-        from rowcast._take_backlog(removed.id, null, most_batches => most_batches)
+        from batches
         returning events)
     select coalesce(sum(events), 0) into moved from requests;
     return moved;

@@ -235,7 +235,9 @@ language plpgsql as $$
 begin
     insert into rowcast._backfill_progress as p
         (id, after, rows_read, events, filtered, first_number, through, finished_at)
-    select id, after, rows_read, events, filtered, first_number, through, case when done then now() end
+    -- The last key may be a private value.
+    select id, case when not done then after end, rows_read, events, filtered, first_number, through,
+           case when done then now() end
     from jsonb_to_recordset(saved) s (
         id bigint, after text[], rows_read bigint, events bigint,
         filtered boolean, first_number bigint, through bigint, done boolean)

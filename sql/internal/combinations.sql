@@ -25,7 +25,9 @@ begin
          'cannot coalesce, because a subscription handles every event',
          'Leave coalesce off for it.'),
         (by_transaction and exists (
-             select from rowcast._limits l where mode = 'delay' and coalesce(l.endpoint_id, p.id) = p.id),
+             select from rowcast._limits l where mode = 'delay' and coalesce(l.endpoint_id, p.id) = p.id
+             union all
+             select from rowcast._limit_patterns l where mode = 'delay' and coalesce(l.endpoint_id, p.id) = p.id),
          'cannot both bundle by transaction and have a limit that delays, because that would split transactions',
          'Give the limit the mode warn or another endpoint, or leave bundle_by out.'),
         (by_transaction and exists (

@@ -21,6 +21,14 @@ language sql immutable as $$
         concat('per ', l ->> 'per', ' for ' || (l ->> 'entity'), ' to ' || (l ->> 'endpoint')),
         l - '{per,entity,endpoint}'::text[]
     from jsonb_array_elements(export -> 'limits') l
+    union all
+    select 8, 'role', key, value - 'if_exists' from jsonb_each(export -> 'roles')
+    union all
+    select 9, 'subscription',
+        concat(s ->> 'handler', ' to ', s ->> 'event', ' for ' || (s ->> 'legal_entity'),
+               ' as ' || (s ->> 'subscriber')),
+        s - '{handler,event,legal_entity,subscriber,if_exists}'::text[]
+    from jsonb_array_elements(export -> 'subscriptions') s
 $$;
 
 -- Logged events stay, and so does an endpoint that may still have events on their way.
@@ -46,6 +54,20 @@ begin
     end loop;
 end $$;
 
+create or replace function rowcast._prune_patterns(kept bigint[])
+returns void
+language plpgsql as $$
+declare
+    spare constant bigint[] := array(
+        select p.id
+        from rowcast._patterns p
+        join rowcast._configured_endpoints e on e.id = p.endpoint_id
+        where p.id <> all (kept));
+begin
+    perform rowcast._leave(l) from rowcast._pattern_lanes l where pattern_id = any (spare);
+    delete from rowcast._patterns where id = any (spare);
+end $$;
+
 -- An error's detail is the path, as a JSON array, of the section that caused it.
 create or replace function rowcast._apply_sections(
     caller regrole, config jsonb, before jsonb, prune boolean, dry_run boolean)
@@ -57,13 +79,16 @@ declare
     wanted rowcast._activations;
     named text[] := '{}'::text[];
     activations rowcast._activations[] := '{}'::rowcast._activations[];
-    limits bigint[] := '{}'::bigint[];
+    patterns bigint[] := '{}'::bigint[];
+    limits text[] := '{}'::text[];
+    scope text;
+    subscriptions bigint[] := '{}'::bigint[];
     target bigint;
     remedy text;
 begin
     perform rowcast._check_section(config, '{
         "settings": "object", "endpoints": "object", "listeners": "object", "entities": "object",
-        "events": "object", "activations": "array", "limits": "array"
+        "events": "object", "activations": "array", "limits": "array", "roles": "object", "subscriptions": "array"
     }');
     perform rowcast._refuse(
         'the configuration is empty, as after a failed export, so pruning would remove everything',
@@ -125,7 +150,7 @@ begin
         and e.membership is null
         and pg_has_role(c.relowner, 'usage')
         and e.id in (select entity_id from unnest(activations) where active);
-    perform set_config('rowcast.applying', '0', true);
+    perform rowcast._postpone_publishing();
     -- An activation that is going or changing must not stand in the way of an entity's change.
     update rowcast._activations a
     set active = false
@@ -133,13 +158,14 @@ begin
     where (w.entity_id, w.endpoint_id, w.event) = (a.entity_id, a.endpoint_id, a.event)
         and w.legal_entity is not distinct from a.legal_entity
         and w.active
-        and (w.matching, w.watch) is distinct from (a.matching, a.watch);
+        and (w.matching, w.matching_before, w.watch) is distinct from (a.matching, a.matching_before, a.watch);
     if prune then
         perform rowcast._lock_routing();
         for target in
             with gone as (
                 delete from rowcast._activations a
                 where endpoint_id in (select id from rowcast._configured_endpoints)
+                    and (entity_id, endpoint_id) not in (select entity_id, endpoint_id from rowcast._pattern_lanes)
                     and not exists (
                         select
                         from unnest(activations) w
@@ -170,18 +196,40 @@ begin
         path := jsonb_build_array('activations', wanted.id);
         perform rowcast._apply_activation(caller, wanted);
     end loop;
+    -- After the others, since a pattern leaves a table alone that has activations of its own.
+    for item in select * from jsonb_array_elements(config -> 'activations') with ordinality loop
+        path := jsonb_build_array('activations', item.ordinality - 1);
+        continue when not rowcast._is_pattern(item.value ->> 'entity') or rowcast._is_skipped(caller, item.value);
+        target := rowcast._apply_pattern(caller, item.value);
+        perform rowcast._refuse('an earlier section activates this pattern for the same endpoint', 'Keep one of them.')
+        where target = any (patterns);
+        patterns := patterns || target;
+    end loop;
     for item in select * from jsonb_array_elements(config -> 'limits') with ordinality loop
         path := jsonb_build_array('limits', item.ordinality - 1);
         continue when item.value ? 'if_exists' and rowcast._is_skipped(caller, item.value);
-        target := rowcast._apply_limit(caller, item.value);
+        scope := rowcast._apply_limit(caller, item.value);
         perform rowcast._refuse('an earlier section sets a limit for the same scope and window', 'Keep one of them.')
-        where target = any (limits);
-        limits := limits || target;
+        where scope = any (limits);
+        limits := limits || scope;
+    end loop;
+    for item in select * from jsonb_each(config -> 'roles') loop
+        path := jsonb_build_array('roles', item.key);
+        perform rowcast._apply_role(caller, item.key, item.value, prune);
+    end loop;
+    for item in select * from jsonb_array_elements(config -> 'subscriptions') with ordinality loop
+        path := jsonb_build_array('subscriptions', item.ordinality - 1);
+        subscriptions := subscriptions || rowcast._apply_subscription(caller, item.value);
     end loop;
     path := '[]';
     if prune then
+        perform rowcast._prune_subscriptions(caller, subscriptions) where config ? 'subscriptions';
+        perform rowcast._prune_roles(caller, config -> 'roles') where config ? 'roles';
+        perform rowcast._prune_patterns(patterns);
         named := array(select lower(key) from jsonb_object_keys(config -> 'settings') key);
-        perform rowcast._remove_limit(caller, per, entity, endpoint) from rowcast._limit_use where id <> all (limits);
+        perform rowcast._remove_limit(caller, per, entity, endpoint)
+        from rowcast._given_limits
+        where rowcast._limit_scope(entity, endpoint, per) <> all (limits);
         perform rowcast._store_setting(caller, name, null::text)
         from jsonb_object_keys(before -> 'settings') name
         where name <> all (named);
@@ -198,32 +246,6 @@ begin
 exception when others then
     get stacked diagnostics remedy = pg_exception_hint;
     raise exception using message = sqlerrm, errcode = sqlstate, hint = remedy, detail = path;
-end $$;
-
--- Only the first table is waited for at length, since the others' locks would be held meanwhile.
-create or replace function rowcast._publish_postponed()
-returns void
-language plpgsql as $$
-declare
-    postponed constant bigint[] := string_to_array(current_setting('rowcast.applying'), ',')::bigint[];
-    attempts integer := 6;
-    entity rowcast._entities;
-    takes_lock boolean;
-begin
-    perform set_config('rowcast.applying', '', true);
-    for entity in select * from rowcast._entities where id = any (postponed) order by id loop
-        takes_lock := (rowcast._plan(entity)).work or rowcast._is_view(entity.id);
-        begin
-            perform rowcast._put_in_order(entity.id, attempts);
-            perform rowcast._require_followed(entity.id) where rowcast._is_active(entity.id);
-        exception when lock_not_available then
-            -- As in _withdraw, the daemon takes it out of the publication later.
-            if rowcast._is_active(entity.id) then
-                raise;
-            end if;
-        end;
-        attempts := case when takes_lock then 1 else attempts end;
-    end loop;
 end $$;
 
 create or replace function rowcast._apply(caller regrole, config jsonb, prune boolean, dry_run boolean)
@@ -257,7 +279,7 @@ begin
             full join rowcast._items(new_export) now using (place, kind, name)
             where was.value is distinct from now.value
             union all
-            select 8, 'change', 'password', e.name, null, null
+            select 10, 'change', 'password', e.name, null, null
             from (
                 select * from rowcast._passwords
                 except

@@ -19,6 +19,7 @@ begin
             'checkpoint', jsonb_build_object(
                 'lsn', c.lsn, 'control_number', c.control_number, 'routing_version', c.routing_version,
                 'committed_at', c.committed_at),
+            'traced_through', (select coalesce(max(last_number), 0) from rowcast._trace),
             'private_tables', rowcast._private_tables(),
             'routings', array(
                 select routing
@@ -120,6 +121,7 @@ begin
               and exists (select from rowcast._errors where endpoint = p.name and next_attempt_at is not null)),
         'has_scheduled_due', (select min(not_before) <= now() from rowcast._scheduled) is true,
         'threads', rowcast._setting('threads'),
+        'traces', rowcast._setting('trace_retention') is not null,
         'endpoints', rowcast._endpoint_configs(),
         'layouts_stamp', rowcast._layouts_stamp(),
         'backfills', rowcast._running_backfills(),
@@ -127,7 +129,13 @@ begin
             select reading_id
             from rowcast._views v
             where problem is null and (select min(id) from rowcast._dirty where reading_id = v.reading_id) is not null),
-        'concealed', (select coalesce(jsonb_object_agg(entity_id, fields), '{}') from rowcast._concealed),
+        'concealed', (
+            select jsonb_strip_nulls(jsonb_build_object(
+                'fields', jsonb_object_agg(entity_id, fields), 'masks', jsonb_object_agg(entity_id, masks)))
+            from rowcast._concealed),
+        'erasures', array(select to_jsonb(e) from rowcast._erasures e),
+        'key_lookups', array(
+            select jsonb_build_object('id', id, 'key', plain) from rowcast._key_lookups where hashed is null),
         'redaction', (select min(id) from (select id from rowcast._requests where endpoint_id is null offset 0) r),
         'limits', array(
             select jsonb_build_object(
@@ -167,13 +175,21 @@ begin
 end $$;
 
 -- Stores the checkpoint with everything that it depends on, in one transaction.
--- `payloads` has the batches' and then the failures'.
+-- `payloads` has three for each block of the trace, then the batches', and last the failures'.
 create or replace function rowcast._save_progress(state jsonb, payloads bytea[])
 returns void
 language plpgsql set plan_cache_mode = force_custom_plan as $$
 declare
     batches constant integer := jsonb_array_length(state -> 'batches');
+    trace_columns constant integer := 3 * jsonb_array_length(state -> 'trace');
 begin
+    if trace_columns > 0 then
+        perform rowcast._save_trace(state -> 'trace', payloads[:trace_columns]);
+        payloads := payloads[trace_columns + 1:];
+    end if;
+    if state -> 'fates' <> '[]' then
+        perform rowcast._save_fates(state -> 'fates');
+    end if;
     update rowcast._checkpoint c
     set lsn = b.lsn, control_number = b.control_number, routing_version = b.routing_version,
         committed_at = b.committed_at, saved_at = now()
@@ -184,11 +200,14 @@ begin
         insert into rowcast._backlog
             (endpoint_id, entity_id, first_number, last_number, events, oldest_at, format, tenant, payload)
         select endpoint_id, entity_id, first_number, last_number, events, rowcast._time(oldest_at), format,
-               rowcast._tenant(endpoint_id), payloads[position::integer]
-        from rows from (jsonb_to_recordset(state -> 'batches') as (
-            endpoint_id bigint, entity_id bigint, first_number bigint, last_number bigint, events integer,
-            oldest_at bigint, format smallint)
-        ) with ordinality b (endpoint_id, entity_id, first_number, last_number, events, oldest_at, format, position);
+               t.tenant, payload
+        from rows from (
+            jsonb_to_recordset(state -> 'batches') as (
+                endpoint_id bigint, entity_id bigint, first_number bigint, last_number bigint, events integer,
+                oldest_at bigint, format smallint),
+            unnest(payloads[:batches])
+        ) b (endpoint_id, entity_id, first_number, last_number, events, oldest_at, format, payload)
+        left join rowcast._tenant_endpoints t on t.id = b.endpoint_id;
     end if;
     if state -> 'failures' <> '[]' or state -> 'retried' <> '[]' then
         perform rowcast._save_errors(state, payloads[batches + 1:]);
@@ -198,6 +217,9 @@ begin
     end if;
     if state -> 'backfills' <> '[]' then
         perform rowcast._save_backfills(state -> 'backfills');
+    end if;
+    if state -> 'erasures' <> '[]' or state -> 'hashed_keys' <> '[]' then
+        perform rowcast._save_erasures(state -> 'erasures'), rowcast._save_hashed_keys(state -> 'hashed_keys');
     end if;
     if state -> 'traffic' <> 'null' then
         insert into rowcast._traffic as t

@@ -35,12 +35,9 @@ begin
     perform rowcast._generate_definer(
         format('%s(%s, runs_as name)', rowcast._reader_name(view, name), form.parameters),
         'setof record',
-        -- Values have the text that the stream gives them.
         format('set search_path = pg_catalog, %s pg_temp ', case name when 'documents' then 'public,' end) ||
         'set row_security = off set enable_seqscan = off set jit = off '
-        'set plan_cache_mode = force_generic_plan set lock_timeout = 150 set TimeZone = ''UTC'' '
-        'set DateStyle = ''ISO, MDY'' set IntervalStyle = postgres set extra_float_digits = 1 set bytea_output = hex '
-        'set lc_monetary = ''C'' set quote_all_identifiers = off set standard_conforming_strings = on',
+        'set plan_cache_mode = force_generic_plan set lock_timeout = 150 ' || rowcast._stream_text_settings(),
         view.statements ->> name,
         role);
     return format(

@@ -274,6 +274,7 @@ language plpgsql stable as $$
 begin
     return case
         when exists (select from rowcast._activations where endpoint_id = target and active)
+            or exists (select from rowcast._patterns where endpoint_id = target and active)
             then 'has active activations'
         when exists (select from rowcast._backlog where endpoint_id = target)
             or exists (select from rowcast._requests where endpoint_id = target)
@@ -355,14 +356,29 @@ begin
         select entity_id, event, legal_entity from rowcast._activations where endpoint_id = source.id
         union
         select entity_id, event, legal_entity from rowcast._entitlements where endpoint_id = source.id) had;
-    insert into rowcast._activations (entity_id, endpoint_id, event, legal_entity, version, matching, conditions, watch)
-    select entity_id, destination.id, event, legal_entity, version, matching, conditions, watch
+    insert into rowcast._activations (
+        entity_id, endpoint_id, event, legal_entity, version, matching, conditions, watch, matching_before,
+        conditions_before)
+    select entity_id, destination.id, event, legal_entity, version, matching, conditions, watch, matching_before,
+           conditions_before
     from rowcast._activations
     where endpoint_id = source.id and active
     on conflict (entity_id, endpoint_id, event, legal_entity) do update
-    set (active, version, matching, conditions, watch, ended_because)
-        = (true, excluded.version, excluded.matching, excluded.conditions, excluded.watch, null)
+    set (active, version, matching, conditions, watch, matching_before, conditions_before, ended_because) = (
+        true, excluded.version, excluded.matching, excluded.conditions, excluded.watch, excluded.matching_before,
+        excluded.conditions_before, null)
     where not _activations.active;
+    with passed as (
+        update rowcast._patterns p
+        set endpoint_id = destination.id
+        where endpoint_id = source.id
+          and active
+          and pattern not in (select pattern from rowcast._patterns where endpoint_id = destination.id)
+        returning id)
+    update rowcast._pattern_lanes
+    set endpoint_id = destination.id
+    where pattern_id in (select id from passed) and entity_id <> all (source.successor_selects);
+    delete from rowcast._pattern_lanes where endpoint_id = source.id;
 end $$;
 
 create or replace function rowcast._forget_endpoint(target bigint)
@@ -371,7 +387,9 @@ language plpgsql as $$
 begin
     perform rowcast._drop_subscription(id) from rowcast._subscriptions where endpoint_id = target;
     delete from rowcast._activations where endpoint_id = target;
+    delete from rowcast._patterns where endpoint_id = target;
     delete from rowcast._limits where endpoint_id = target;
+    delete from rowcast._limit_patterns where endpoint_id = target;
     update rowcast._backfills set requested_state = 'cancelled' where endpoint_id = target;
     delete from rowcast._settings where endpoint_id = target;
     delete from rowcast._passwords where endpoint_id = target;

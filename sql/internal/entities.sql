@@ -1,3 +1,11 @@
+-- Unlike a join, it sees an entity that its own statement has just made.
+create or replace function rowcast._entity(target bigint)
+returns rowcast._entities
+language plpgsql as $$
+begin
+    return (select e from rowcast._entities e where id = target);
+end $$;
+
 create or replace function rowcast._check_table(relation regclass)
 returns void
 language plpgsql stable as $$
@@ -68,7 +76,7 @@ begin
         select coalesce(
             jsonb_object_agg(name, case when name = any (names) then to_jsonb(attnum) else column_numbers -> name end),
             '{}')
-        from unnest(excluded_columns || legal_entity_column) name
+        from unnest(rowcast._named_columns(e)) name
         left join pg_attribute on attrelid = e.relation and attname = name
         where name is not null
     )
@@ -169,11 +177,11 @@ begin
     perform rowcast._check_table(replacement) where not rowcast._is_view(entity.id);
     perform
         rowcast._bind(entity.id, replacement),
-        rowcast._number_columns(entity.id, entity.excluded_columns || entity.legal_entity_column);
+        rowcast._number_columns(entity.id, rowcast._named_columns(entity));
     perform rowcast._number_fields(entity.id);
 end $$;
 
--- Arguments left null stay as they are. An empty category or legal_entity_column clears it.
+-- Arguments left null stay as they are. An empty one clears what it stands for.
 create or replace function rowcast._set_entity(
     caller regrole,
     entity text,
@@ -183,17 +191,21 @@ create or replace function rowcast._set_entity(
     old_row text,
     numbers_as_strings boolean,
     excluded_columns text[],
-    skip_unchanged boolean)
+    skip_unchanged boolean,
+    included_columns text[],
+    masked_columns jsonb)
 returns void
 language plpgsql as $$
 #variable_conflict use_variable
 declare
     target constant bigint := (rowcast._entity_in_use(caller, rowcast._entity_id(entity))).id;
+    masks constant jsonb := rowcast._masks(masked_columns);
     changed rowcast._entities;
     lacks_old_rows boolean;
     reading_view bigint;
 begin
     excluded_columns := case when excluded_columns is not null then array(select unnest(excluded_columns)) end;
+    included_columns := case when included_columns is not null then array(select unnest(included_columns)) end;
     if (select business from rowcast._entities where id = target) then
         perform rowcast._refuse(
             format('%s is a business subject, not a table', entity),
@@ -210,6 +222,8 @@ begin
     elsif lower(old_row) not in ('full', 'key') then
         perform rowcast._refuse(format('old_row cannot be %L', old_row), 'Give full or key.');
     end if;
+    perform rowcast._check_mask_secret()
+    where masks @? '$.* ? (@ == "hash")' and not (rowcast._entity(target)).masked_columns @> masks;
     perform rowcast._lock_routing(), rowcast._switch(target);
     update rowcast._entities e
     set name = coalesce(name, e.name),
@@ -220,18 +234,17 @@ begin
         numbers_as_strings = coalesce(numbers_as_strings, e.numbers_as_strings),
         skip_unchanged = coalesce(skip_unchanged, e.skip_unchanged),
         excluded_columns = coalesce(excluded_columns::name[], e.excluded_columns),
-        formerly_excluded = case when excluded_columns is null then e.formerly_excluded else '{}' end
+        formerly_excluded = case when excluded_columns is null then e.formerly_excluded else '{}' end,
+        included_columns = nullif(coalesce(included_columns::name[], e.included_columns), '{}'),
+        masked_columns = coalesce(masks, e.masked_columns)
     where e.id = target
     returning * into changed;
-    perform
-        rowcast._require_read(caller, target),
-        rowcast._number_columns(target, excluded_columns::name[] || legal_entity_column::name);
-    perform rowcast._require_column(changed.relation, excluded) from unnest(excluded_columns) excluded;
-    perform rowcast._refuse(
-        format('%I is part of the key, which every event carries', excluded),
-        'Exclude other columns.')
-    from unnest(excluded_columns) excluded
-    where excluded = any (rowcast._key_columns(changed.relation));
+    perform rowcast._require_read(caller, target);
+    perform rowcast._number_columns(
+        target,
+        (excluded_columns || included_columns || legal_entity_column)::name[]
+            || array(select jsonb_object_keys(masks)::name));
+    perform rowcast._check_private_columns(changed, excluded_columns::name[], included_columns::name[], masks);
     perform rowcast._bind(target, changed.relation) where name is not null;
     lacks_old_rows := changed.old_row = 'key' and not rowcast._is_view(target);
     if changed.skip_unchanged and lacks_old_rows then
@@ -269,6 +282,8 @@ begin
         'old_row', old_row,
         'numbers_as_strings', numbers_as_strings,
         'excluded_columns', excluded_columns,
+        'included_columns', included_columns,
+        'masked_columns', masks,
         'skip_unchanged', skip_unchanged));
     perform rowcast._publish(caller, target) where rowcast._is_active(target);
     perform rowcast._switch(e.id)

@@ -10,6 +10,20 @@ from rowcast._errors r
 left join rowcast._endpoints p on p.name = r.endpoint and not p.removed
 left join rowcast._endpoints own on own.name = coalesce(r.resent_from, r.endpoint) and not own.removed;
 
+-- Tells the trace what becomes of these entries, if they leave the log.
+create or replace function rowcast._note_fate_of_errors(ids bigint[], outcome text, detail text default null)
+returns void
+language plpgsql as $$
+begin
+    perform rowcast._note_fate(p.id, entity_id, numbers, outcome, detail)
+    from (
+        select coalesce(resent_from, endpoint) as name, entity_id, range_agg(rowcast._only_number(control_number))
+        from rowcast._errors
+        where id = any (ids) and entity_id is not null
+        group by 1, 2) lanes (name, entity_id, numbers)
+    join rowcast._endpoints p using (name);
+end $$;
+
 create or replace function rowcast._own_errors(caller regrole, ids bigint[])
 returns bigint[]
 language plpgsql stable as $$
@@ -56,6 +70,11 @@ begin
         where destination is distinct from lane.own_endpoint_id;
         perform rowcast._copy_entitlements(lane.own_endpoint_id, destination, lane.entity_id)
         where destination <> lane.own_endpoint_id and not rowcast._holds(caller, 'manage_endpoints');
+        if destination is distinct from lane.own_endpoint_id then
+            perform rowcast._note_fate_of_errors(lane.ids, 'moved', 'to ' || lane.endpoint);
+        elsif exists (select from rowcast._fates where endpoint_id = destination and outcome = 'moved') then
+            perform rowcast._note_fate_of_errors(lane.ids, 'confirmed');
+        end if;
         attempts_allowed := rowcast._setting('retry_count', destination) + 1;
         update rowcast._errors r
         set endpoint = lane.endpoint,
@@ -79,6 +98,7 @@ declare
     own constant bigint[] := rowcast._own_errors(caller, ids);
     discarded bigint;
 begin
+    perform rowcast._note_fate_of_errors(own, 'discarded');
     delete from rowcast._errors where id = any (own);
     get diagnostics discarded = row_count;
     perform rowcast._wake_daemon();
@@ -93,6 +113,10 @@ language plpgsql set plan_cache_mode = force_custom_plan as $$
 declare
     successor constant bigint := (select id from rowcast._endpoints e where name = removed.successor and not e.removed);
 begin
+    perform rowcast._note_fate_of_errors(
+        array(select id from rowcast._errors where endpoint = removed.name and id > after), 'moved',
+        'to ' || removed.successor)
+    where successor is not null;
     update rowcast._errors
     set endpoint = coalesce(removed.successor, endpoint),
         selected_for = case

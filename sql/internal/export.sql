@@ -1,6 +1,6 @@
 -- The whole configuration as one document.
 
--- Subscriptions and subscribers' own endpoints are theirs to manage.
+-- Subscribers' own endpoints are theirs to manage.
 create or replace view rowcast._configured_endpoints as
 select * from rowcast._endpoints where not removed and not restricted and url <> 'sql:';
 
@@ -67,6 +67,18 @@ with endpoints as (
                      rowcast._column_now(e, given.name) present
                 where present is not null
             ),
+            'included_columns', (
+                select array_agg(present order by place)
+                from unnest(included_columns) with ordinality given (name, place),
+                     rowcast._column_now(e, given.name) present
+                where present is not null
+            ),
+            'masked_columns', (
+                select json_object_agg(present, mask order by present)
+                from jsonb_each_text(masked_columns) given (name, mask),
+                     rowcast._column_now(e, given.name::name) present
+                where present is not null
+            ),
             'old_row', nullif(old_row, case c.relkind when 'v' then 'key' else 'full' end),
             'numbers_as_strings', nullif(numbers_as_strings, false),
             'skip_unchanged', nullif(skip_unchanged, false),
@@ -116,15 +128,23 @@ with endpoints as (
         array_agg(event order by array_position(rowcast._table_events(), event), event) as events,
         legal_entity,
         matching::text,
+        matching_before::text,
         nullif(watch, '{}') as watch,
         'v' || version as version,
         nullif(active, true) as active,
-        nullif(bool_or(not e.business and c.oid is null), false) as if_exists
+        nullif(bool_or(not e.business and c.oid is null), false) as if_exists,
+        null::text[] as excluding
     from rowcast._activations a
     join rowcast._entities e on e.id = a.entity_id
     join rowcast._configured_endpoints p on p.id = a.endpoint_id
     left join pg_class c on c.oid = e.relation
-    group by 1, 2, 4, 5, 6, 7, 8
+    where (a.entity_id, a.endpoint_id) not in (select entity_id, endpoint_id from rowcast._pattern_lanes)
+    group by 1, 2, 4, 5, 6, 7, 8, 9
+    union all
+    select p.pattern, e.name, p.events, p.legal_entity, p.matching::text, p.matching_before::text, p.watch::name[],
+           null, nullif(p.active, true), null, nullif(p.excluding, '{}')
+    from rowcast._patterns p
+    join rowcast._configured_endpoints e on e.id = p.endpoint_id
     order by 1, 2, 4 nulls first, 3
 ), limits as (
     select events, substr(per::text, 3) as per, entity, endpoint, mode,
@@ -135,8 +155,12 @@ with endpoints as (
                 from rowcast._entities e
                 where e.name = entity and not business and not exists (select from pg_class where oid = relation)),
             false) as if_exists
-    from rowcast._limit_use l
+    from rowcast._given_limits l
     order by entity nulls first, endpoint nulls first, l.per
+), subscriptions as (
+    select event, handler, legal_entity, phase, on_error, subscriber, true as if_exists
+    from rowcast._subscription_sections
+    order by event, handler, legal_entity, subscriber
 )
 select json_strip_nulls(json_build_object(
     'settings', (select settings from rowcast._stored_settings where endpoint_id is null),
@@ -149,7 +173,13 @@ select json_strip_nulls(json_build_object(
     ),
     'events', (select json_object_agg(name, section order by name) from events),
     'activations', (select json_agg(activations) from activations),
-    'limits', (select json_agg(limits) from limits)));
+    'limits', (select json_agg(limits) from limits),
+    'roles', (
+        select json_object_agg(name, section order by name)
+        from rowcast._role_sections
+        where (select privileges from rowcast._reader) && '{view_security,manage_security}'
+    ),
+    'subscriptions', (select json_agg(subscriptions) from subscriptions)));
 
 create or replace function rowcast._export()
 returns jsonb

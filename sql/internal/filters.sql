@@ -1,4 +1,34 @@
--- An activation's `matching` and `watch`, checked against the columns and put in the form that the daemon tests.
+-- An activation's filters, checked against the columns and put in the form that the daemon tests.
+
+-- A filter is one object of tests that must all hold, or a list of such alternatives. They count from 0.
+create or replace function rowcast._alternatives(matching jsonb)
+returns table (place bigint, tests jsonb)
+language sql immutable strict as $$
+    select number - 1, tests
+    from jsonb_array_elements(
+        case jsonb_typeof(matching) when 'array' then matching else jsonb_build_array(matching) end
+    ) with ordinality given (tests, number)
+$$;
+
+create or replace function rowcast._matched_columns(matching jsonb)
+returns text[]
+language sql immutable strict
+return array(
+    select distinct jsonb_object_keys(tests) from rowcast._alternatives(matching) where jsonb_typeof(tests) = 'object');
+
+create or replace function rowcast._in_alternative(condition jsonb, place bigint)
+returns jsonb
+language sql immutable
+return condition || jsonb_strip_nulls(jsonb_build_object('alternative', nullif(place, 0)));
+
+-- The columns that an activation's filters read, and whether they need their values from before an update.
+create or replace function rowcast._filtered_columns(activation rowcast._activations)
+returns table (name text, needs_old_row boolean)
+language sql immutable as $$
+    select unnest(rowcast._matched_columns((activation).matching)), false
+    union all
+    select unnest((activation).watch::text[] || rowcast._matched_columns((activation).matching_before)), true
+$$;
 
 -- What a type's `=` overlooks in the text of its values.
 create or replace function rowcast._folding(type oid)
@@ -148,11 +178,16 @@ declare
     conditions jsonb := '[]'::jsonb;
     wanted record;
     type text;
+    condition jsonb;
 begin
-    if jsonb_typeof(matching) <> 'object' or octet_length(matching::text) > 65536 then
-        perform rowcast._refuse('matching is not a JSON object of at most 64 kB', 'Write it like {"status": "paid"}.');
+    if matching = '[]' or octet_length(matching::text) > 65536 or matching <> '{}' and exists (
+        select from rowcast._alternatives(matching) where jsonb_typeof(tests) <> 'object' or tests = '{}')
+    then
+        perform rowcast._refuse(
+            'matching is not a JSON object of at most 64 kB, or a list of such objects that each test something',
+            'Write it like {"status": "paid"}, or [{"status": "paid"}, {"total": {"gte": 1000}}].');
     end if;
-    for wanted in select * from jsonb_each(matching) loop
+    for wanted in select place, key, value from rowcast._alternatives(matching), jsonb_each(tests) loop
         if entity.business then
             select field ->> 'type'
             into type
@@ -164,15 +199,16 @@ begin
                 'See rowcast.catalog.')
             where type is null;
             -- A business event's times and UUIDs stay as they were written.
-            conditions := conditions || rowcast._condition(
+            condition := rowcast._condition(
                 wanted.key,
                 (case when type in ('date', 'timestamptz', 'uuid') then 'text' else type end)::regtype,
                 wanted.value);
         else
             perform rowcast._require_comparable(entity.relation, wanted.key) where wanted.value <> 'null';
-            conditions := conditions || rowcast._condition(
+            condition := rowcast._condition(
                 wanted.key, rowcast._require_column(entity.relation, wanted.key), wanted.value);
         end if;
+        conditions := conditions || rowcast._in_alternative(condition, wanted.place);
     end loop;
     return conditions;
 end $$;
@@ -184,16 +220,12 @@ language plpgsql stable as $$
 begin
     perform rowcast._refuse(format('%s.%s cannot be filtered by %I: %s', entity.name, a.event, name, cause), remedy)
     from rowcast._activations a,
-         lateral (
-             select unnest(a.watch), true
-             union all
-             select jsonb_object_keys(a.matching), false
-         ) used (name, watched),
+         rowcast._filtered_columns(a) used,
          lateral (values
              (name = any (rowcast._hidden_columns(entity)), 'it is excluded', 'Filter by another column.'),
              (entity.old_row = 'key'
                   and not rowcast._is_view(entity.id)
-                  and (watched or a.event = 'deleted' and name <> all (rowcast._key_columns(entity.relation))),
+                  and (needs_old_row or a.event = 'deleted' and name <> all (rowcast._key_columns(entity.relation))),
               'that needs the old row',
               'Use old_row => ''full'', or leave this event out.'),
              (exists (

@@ -48,6 +48,14 @@ begin
     end if;
 end $$;
 
+-- Under these, values have the text that the stream gives them.
+create or replace function rowcast._stream_text_settings()
+returns text
+language sql immutable
+return 'set TimeZone = ''UTC'' set DateStyle = ''ISO, MDY'' set IntervalStyle = postgres set extra_float_digits = 1 '
+    'set bytea_output = hex set lc_monetary = ''C'' set quote_all_identifiers = off '
+    'set standard_conforming_strings = on';
+
 -- Whatever such code leaves for the commit would run with the rights of the session.
 create or replace function rowcast._refuse_work_at_commit()
 returns void

@@ -128,11 +128,16 @@ declare
     related oid[];
     entity rowcast._entities;
     repaired bigint[] := '{}'::bigint[];
+    -- Those that may join a pattern.
+    unserved oid[];
 begin
     if touched = '{}' then
         return;
     end if;
     moved := rowcast._moved_partitions(tag, touched);
+    if exists (select from rowcast._patterns) then
+        unserved := touched || moved || rowcast._leave_patterns(touched || moved);
+    end if;
     related := touched || moved || rowcast._ancestors(touched)
         || rowcast._descendants(coalesce(nullif(moved, '{}'), touched));
     for entity in
@@ -159,4 +164,8 @@ begin
       and (rowcast._oids(v.analysis -> 'views') && touched
            or exists (select from rowcast._view_sources where entity_id = v.entity_id and source_id = any (repaired)))
       and not exists (select from rowcast._stream_gaps where code in ('copy', 'publication_changed'));
+    if unserved is not null then
+        perform rowcast._join_patterns(
+            unserved, case when tag in ('CREATE TABLE AS', 'SELECT INTO') then 'new' else 'later' end);
+    end if;
 end $$;

@@ -84,6 +84,8 @@ select * from rowcast._table_findings
 union all
 select * from rowcast._view_findings
 union all
+select * from rowcast._pattern_findings
+union all
 select 'problem', 'column_lost',
     format('endpoint %s routes by the column %s, which none of its entities has', p.name, lacking.name),
     'Change that option with rowcast.alter_endpoint.'

@@ -65,7 +65,8 @@ begin
         order by min(control_number)
         returning r.entity_id, r.events)
     select coalesce(sum(events), 0), array_agg(distinct entity_id) into replayed, entities from requests;
-    perform rowcast._require_read(caller, entity) from unnest(entities) entity;
+    perform rowcast._require_read(caller, entity), rowcast._check_filters_of_stored(entity, destination)
+    from unnest(entities) entity;
     perform rowcast._wake_daemon();
     perform rowcast._audit(caller, 'replay', search || jsonb_build_object('endpoint', endpoint, 'events', replayed));
     return replayed;

@@ -252,25 +252,44 @@ begin
     where saved.entity_id = entity.id and saved.relation not in (select w.relation from wanted w);
 end $$;
 
+-- Remembers a table's identity, and returns the statement that replaces it with FULL.
+create or replace function rowcast._note_identity(entity_id bigint, leaf regclass)
+returns text
+language plpgsql as $$
+declare
+    own constant record := rowcast._own_identity(leaf);
+begin
+    delete from rowcast._identities where relation = leaf;
+    insert into rowcast._identities
+    values (leaf, entity_id, own.identity, own.index, (select relname from pg_class where oid = own.index),
+            rowcast._other_readers(leaf));
+    return format('alter table only %s replica identity full', leaf);
+end $$;
+
 create or replace function rowcast._change_identity(entity_id bigint, leaf regclass, to_full boolean)
+returns void
+language plpgsql as $$
+begin
+    if to_full then
+        execute rowcast._note_identity(entity_id, leaf);
+    else
+        perform rowcast._restore_identity(leaf);
+    end if;
+end $$;
+
+create or replace function rowcast._restore_identity(leaf regclass)
 returns void
 language plpgsql as $$
 declare
     own constant record := rowcast._own_identity(leaf);
     readers constant text[] := rowcast._other_readers(leaf);
     index_name constant name := (select relname from pg_class where oid = own.index);
-    obstacle constant text := case when not to_full then
-        coalesce(rowcast._full_obstacle(leaf), rowcast._subscription_obstacle(leaf)) end;
+    obstacle constant text := coalesce(rowcast._full_obstacle(leaf), rowcast._subscription_obstacle(leaf));
     saved rowcast._identities;
     restoring text;
 begin
     delete from rowcast._identities where relation = leaf returning * into saved;
-    if to_full then
-        insert into rowcast._identities values (leaf, entity_id, own.identity, own.index, index_name, readers);
-        execute format('alter table only %s replica identity full', leaf);
-        return;
-    elsif not exists (select from pg_class where oid = leaf and relreplident = 'f' and pg_has_role(relowner, 'usage'))
-    then
+    if not exists (select from pg_class where oid = leaf and relreplident = 'f' and pg_has_role(relowner, 'usage')) then
         return;
     end if;
     restoring := format('ALTER TABLE ONLY %s REPLICA IDENTITY %s', leaf, case

@@ -28,7 +28,7 @@ where (a.usesysid = i.role) is not false;
 create or replace view rowcast._running_daemon as
 select pid from rowcast._leader where last_seen > now() - interval '30 seconds';
 
-create or replace function rowcast._take_leadership()
+create or replace function rowcast._take_leadership(has_secret boolean)
 returns boolean
 language plpgsql as $$
 declare
@@ -50,7 +50,7 @@ begin
         exit when pg_try_advisory_lock(1919907683, key);
     end loop;
     update rowcast._leadership
-    set pid = pg_backend_pid(), role = quote_ident(session_user)::regrole, lock_key = key;
+    set pid = pg_backend_pid(), role = quote_ident(session_user)::regrole, lock_key = key, has_mask_secret = has_secret;
     -- A frozen leader's replication connection may outlast its session.
     perform pg_terminate_backend(pid, 5000)
     from pg_stat_activity

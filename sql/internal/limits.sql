@@ -3,6 +3,8 @@ create or replace function rowcast._store_limit(
 returns void
 language plpgsql as $$
 #variable_conflict use_column
+declare
+    destination bigint;
 begin
     if (events > 0) is not true then
         perform rowcast._refuse(
@@ -17,14 +19,21 @@ begin
     elsif (lower(mode) in ('delay', 'warn')) is not true then
         perform rowcast._refuse(format('there is no limit mode %L', mode), 'The modes are delay and warn.');
     end if;
-    insert into rowcast._limits (entity_id, endpoint_id, per, events, mode)
-    values (
-        case when entity is not null then rowcast._entity_id(entity) end,
-        case when endpoint is not null then rowcast._endpoint_id(caller, endpoint) end,
-        _store_limit.per, _store_limit.events, lower(_store_limit.mode)
-    )
-    on conflict (entity_id, endpoint_id, per) do update
-    set events = excluded.events, mode = excluded.mode;
+    destination := case when endpoint is not null then rowcast._endpoint_id(caller, endpoint) end;
+    if rowcast._is_pattern(entity) then
+        insert into rowcast._limit_patterns (pattern, endpoint_id, per, events, mode)
+        values (rowcast._pattern(entity), destination, _store_limit.per, _store_limit.events, lower(_store_limit.mode))
+        on conflict (pattern, endpoint_id, per) do update
+        set events = excluded.events, mode = excluded.mode;
+        perform rowcast._follow_limit_patterns(array(select id from rowcast._entities));
+    else
+        insert into rowcast._limits (entity_id, endpoint_id, per, events, mode)
+        values (
+            case when entity is not null then rowcast._entity_id(entity) end,
+            destination, _store_limit.per, _store_limit.events, lower(_store_limit.mode))
+        on conflict (entity_id, endpoint_id, per) do update
+        set events = excluded.events, mode = excluded.mode, pattern_id = null;
+    end if;
     perform rowcast._audit(
         caller,
         'set_limit',
@@ -47,15 +56,24 @@ create or replace function rowcast._remove_limit(caller regrole, per interval, e
 returns bigint
 language plpgsql as $$
 declare
-    target constant bigint := case when entity is not null then rowcast._entity_id(entity) end;
     destination constant bigint := case when endpoint is not null then rowcast._endpoint_id(caller, endpoint) end;
+    target bigint;
     removed bigint;
 begin
-    delete from rowcast._limits l
-    where entity_id is not distinct from target
-        and endpoint_id is not distinct from destination
-        and l.per = coalesce(_remove_limit.per, l.per);
+    if rowcast._is_pattern(entity) then
+        delete from rowcast._limit_patterns l
+        where pattern = rowcast._pattern(entity)
+            and endpoint_id is not distinct from destination
+            and l.per = coalesce(_remove_limit.per, l.per);
+    else
+        target := case when entity is not null then rowcast._entity_id(entity) end;
+        delete from rowcast._limits l
+        where entity_id is not distinct from target
+            and endpoint_id is not distinct from destination
+            and l.per = coalesce(_remove_limit.per, l.per);
+    end if;
     get diagnostics removed = row_count;
+    perform rowcast._follow_limit_patterns(array(select id from rowcast._entities));
     perform rowcast._audit(
         caller, 'remove_limit', jsonb_build_object('per', per, 'entity', entity, 'endpoint', endpoint));
     perform rowcast._config_changed();
@@ -83,6 +101,17 @@ cross join lateral (
     from rowcast._windows
     where limit_id = l.id
 ) w;
+
+-- The limits as they were set: a pattern's once, and not for each of its entities.
+create or replace view rowcast._given_limits as
+select u.entity, u.endpoint, u.events, u.per, u.mode
+from rowcast._limit_use u
+join rowcast._limits l using (id)
+where l.pattern_id is null
+union all
+select l.pattern, p.name, l.events, l.per, l.mode
+from rowcast._limit_patterns l
+left join rowcast._endpoints p on p.id = l.endpoint_id;
 
 -- The limits that can make each lane wait.
 create or replace view rowcast._lane_limits as

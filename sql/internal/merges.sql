@@ -48,6 +48,10 @@ declare
         from rowcast._requests
         where (endpoint_id, entity_id, keys[1]) = (destination, target, 0) and kind = 'merge'));
 begin
+    -- An erased row's old values must not pass to a later change.
+    if exists (select from rowcast._erasures where entity_id = target) then
+        return;
+    end if;
     return query
     select jsonb_build_object('id', r.id, 'key', wanted.key, 'format', r.format), r.payload
     from (select value::bigint from jsonb_array_elements(given -> 'keys')) wanted (key)

@@ -14,9 +14,10 @@ from (values
     ('call', '{manage_endpoints,subscribe}',
      '{add_endpoint,alter_endpoint,remove_endpoint,pause_endpoint,resume_endpoint,test_endpoint,test_outcome,resend,
        discard,discard_backlog}'),
-    ('call', '{manage_endpoints}', '{set_limit,remove_limit,set_setting,add_listener,remove_listener,replay,apply}'),
-    ('call', '{monitor,manage_endpoints,subscribe}', '{mark}'),
-    ('call', '{monitor,manage_endpoints}', '{progress}'),
+    ('call', '{manage_endpoints}',
+     '{set_limit,remove_limit,set_setting,add_listener,remove_listener,replay,apply,erase}'),
+    ('call', '{monitor,manage_endpoints,subscribe}', '{mark,look_up_key}'),
+    ('call', '{monitor,manage_endpoints}', '{progress,find_trace}'),
     ('call', '{suppress}', '{suppress}'),
     ('call', '{raise,manage_endpoints}', '{cancel_event}'),
     ('call', '{manage_security}', '{grant_privilege,revoke_privilege,assign_event,unassign_event}'),
@@ -24,10 +25,12 @@ from (values
 
     ('grant', '{raise}', '{raise,set_context}'),
     ('grant', '{raise,manage_endpoints}', '{scheduled}'),
+    ('grant', '{monitor,manage_endpoints}', '{trace}'),
     ('grant', '{run}', '{_serve,_fetch,_keep_history}'),
     ('grant', '{monitor,manage_endpoints}', '{status,lanes,limits,settings,gaps,gap_backfills,listeners,traffic}'),
     ('grant', '{monitor,manage_endpoints,activate,subscribe}', '{endpoints,backfills}'),
     ('grant', '{monitor,manage_endpoints,activate,subscribe,view_catalog}', '{activations}'),
+    ('grant', '{monitor,manage_endpoints,activate,view_catalog}', '{patterns}'),
     ('grant', '{view_catalog,activate}', '{entities,entity_sources}'),
     ('grant', '{view_catalog,activate,subscribe}',
      '{event_schema,asyncapi,subscriptions,_visible_shapes,_visible_channels,_visible_source}'),
@@ -39,8 +42,8 @@ from (values
     ('anyone', '{}',
      '{_amount,_base_type,_broken_field,_call,_carry_nullable,_category,_charset,_column_now,_default_name,
        _find_table,_following_version,_installer,_lineage,_list,_may_read,_may_read_entity,_mentions,_micros,
-       _pick_version,_refuse,_row_key,_schema,_table_events,_table_fields,_type_kind,_type_schema,_unpack,_url_parts,
-       _version_number,_would_be_synchronous}')
+       _pick_version,_refuse,_row_key,_schema,_shown_type,_stored_key,_has_key,_table_events,_table_fields,_type_kind,
+       _type_schema,_unpack,_url_parts,_version_number,_would_be_synchronous}')
 ) groups (access, privileges, names), unnest(names::text[]) name;
 
 create or replace view rowcast._privileges (privilege) as

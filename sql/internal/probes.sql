@@ -29,6 +29,7 @@ begin
                 left join rowcast._dirty d
                     on d.reading_id = v.reading_id and ((origin ->> 'lsn')::pg_lsn > mark) is not true
                 where v.reading_id is not null),
+            'redactions', (select count(*) from rowcast._requests where endpoint_id is null),
             'failed', count(*) filter (where state = 'failed'),
             'waiting', count(*) filter (where state = 'retrying') + (
                 select coalesce(sum(events), 0)

@@ -244,19 +244,6 @@ begin
         or exists (select from rowcast._inheritor_changes(entity, publish));
 end $$;
 
--- apply publishes its tables last, so that their locks are brief. This notes the entity for then.
-create or replace function rowcast._is_postponed(target bigint)
-returns boolean
-language plpgsql as $$
-declare
-    postponed constant text := nullif(current_setting('rowcast.applying', true), '');
-begin
-    if postponed not like '%,' || target then
-        perform set_config('rowcast.applying', postponed || ',' || target, true);
-    end if;
-    return postponed is not null;
-end $$;
-
 create or replace function rowcast._reconcile(target bigint, lock_attempts integer)
 returns void
 language plpgsql as $$

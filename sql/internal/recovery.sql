@@ -46,6 +46,8 @@ begin
     delete from rowcast._backlog;
     delete from rowcast._errors;
     delete from rowcast._scheduled;
+    -- They go at the next sweep.
+    update rowcast._trace set stored_at = '-infinity';
     delete from rowcast._requests where endpoint_id is not null;
     update rowcast._installation
     set source = current_database(), identity = default;
@@ -83,7 +85,7 @@ begin
     delete from rowcast._table_states where 'copy' = any (stream_gaps);
     for entity in select * from rowcast._entities where not business loop
         -- A dump numbers the columns afresh.
-        perform rowcast._number_columns(entity.id, entity.excluded_columns || entity.legal_entity_column),
+        perform rowcast._number_columns(entity.id, rowcast._named_columns(entity)),
             rowcast._number_fields(entity.id)
         where 'copy' = any (stream_gaps);
         if rowcast._replacement(entity) is not null and not rowcast._is_view(entity.id) then
@@ -100,6 +102,10 @@ begin
           and not rowcast._is_view(id);
     end loop;
     perform rowcast._switch(id) from rowcast._entities where business;
+    -- Their places in the stream may be in the gap.
+    update rowcast._erasures
+    set through = (select greatest(control_number, rowcast._micros(now())) from rowcast._checkpoint)
+    where through is null and (stream_gaps <> '{}' or has_been_altered or answer = 'clone');
     perform rowcast._recover_readings() where stream_gaps <> '{}' or has_been_altered;
     delete from rowcast._checked;
     delete from rowcast._gaps where entity_id is not null;

@@ -1,41 +1,78 @@
--- Excluding a column also covers the events that were made before.
+-- Excluding or masking a column also covers the events that were made before.
 --
--- Invariant: the daemon removes the fields in _concealed from every event that it sends or stores, and a request has
--- it rewrite those that are stored already. Stored events move only from one of that request's stages to a later one.
+-- Invariant: the daemon applies _concealed to every event that it sends or stores, and a request has it rewrite those
+-- that are stored already. Stored events move only from one of that request's stages to a later one.
 
--- Must follow each change to an entity's excluded columns or versions.
+create or replace function rowcast._request_redaction(target bigint)
+returns void
+language plpgsql as $$
+begin
+    insert into rowcast._requests (kind, entity_id, position) values ('redact', target, '{1,0,0}');
+    -- No notification, with which the transaction of a migration could not be prepared.
+    perform rowcast._signal('config', pg_current_xact_id()::text);
+end $$;
+
+-- Must follow each change to an entity's private columns or versions.
 create or replace function rowcast._conceal(target bigint)
 returns void
 language plpgsql as $$
 declare
     shape constant rowcast._entity_shapes := (select s from rowcast._entity_shapes s where id = target);
-    before constant jsonb := (select fields from rowcast._concealed where entity_id = target);
-    concealed jsonb;
+    before constant rowcast._concealed := (select c from rowcast._concealed c where entity_id = target);
+    included name[];
+    present rowcast._concealed;
 begin
-    if shape.hidden_columns = '{}' and before is null then
+    if shape.hidden_columns = '{}' and shape.masks = '{}' and before.entity_id is null then
         return;
     end if;
-    select jsonb_object_agg(version, names)
-    into concealed
+    included := (select included_columns from rowcast._entities where id = target);
+    select target,
+           jsonb_object_agg(version, excluded) filter (where excluded is not null),
+           jsonb_object_agg(version, masked) filter (where masked is not null)
+    into present
     from (
-        select v.version, jsonb_agg(field -> 'name' order by field ->> 'name') as names
+        select v.version,
+               jsonb_agg(name order by name) filter (where is_excluded) as excluded,
+               jsonb_object_agg(name, mask) filter (where mask is not null) as masked
         from unnest(shape.versions) v
         cross join jsonb_array_elements(v.fields) field
         left join pg_attribute
             on (attrelid, attnum) = (shape.relation, (field ->> 'attnum')::smallint) and not attisdropped
-        where coalesce(attname, field ->> 'column') = any (shape.hidden_columns)
-           -- Dropping a column that was excluded does not bring its values back.
-           or attname is null and before -> v.version::text ? (field ->> 'name')
+        cross join lateral (select field ->> 'name', coalesce(attname, field ->> 'column')) names (name, source)
+        -- Dropping a column that was private does not bring its values back.
+        cross join lateral (
+            select source = any (shape.hidden_columns)
+                       or attname is null and (before.fields -> v.version::text ? name or source <> all (included)),
+                   coalesce(shape.masks -> source, case when attname is null then
+                       before.masks -> v.version::text -> name end)) privacy (is_excluded, mask)
         group by v.version) versions;
-    if concealed is not distinct from before then
+    if (present.fields, present.masks) is not distinct from (before.fields, before.masks) then
         return;
     end if;
     delete from rowcast._concealed where entity_id = target;
-    insert into rowcast._concealed select target, concealed where concealed is not null;
-    insert into rowcast._requests (kind, entity_id, position)
-    select 'redact', target, '{1,0,0}'
-    where (before @> concealed) is not true and concealed is not null;
-    perform rowcast._config_changed();
+    insert into rowcast._concealed select (present).* where coalesce(present.fields, present.masks) is not null;
+    if coalesce(before.fields, '{}') @> coalesce(present.fields, '{}')
+        and coalesce(before.masks, '{}') @> coalesce(present.masks, '{}')
+    then
+        perform rowcast._signal('config', pg_current_xact_id()::text);
+    else
+        perform rowcast._request_redaction(target);
+    end if;
+end $$;
+
+-- One pass serves all that were requested before it begins.
+create or replace function rowcast._merge_redactions()
+returns void
+language plpgsql as $$
+begin
+    delete from rowcast._requests
+    where id = any (array(
+        select id
+        from (
+            select id, position, max(id) over (partition by entity_id) as latest
+            from rowcast._requests
+            where endpoint_id is null) redactions
+        where id < latest and position = '{1,0,0}'));
 end $$;
 
 -- The next stored events of the oldest request, after its position: a stage and a key within that. The last row has
@@ -105,6 +142,13 @@ declare
     reached constant bigint[] := array(select jsonb_array_elements(given -> 'position')::bigint);
     stored record;
     old_bytes integer;
+    -- An endpoint's answer may quote the event.
+    hides_causes constant boolean := exists (
+        select
+        from rowcast._requests r
+        where id = (given -> 'request_id')::bigint
+          and (exists (select from rowcast._erasures where entity_id = r.entity_id)
+               or exists (select from rowcast._concealed where entity_id = r.entity_id and masks is not null)));
 begin
     for stored in
         select *
@@ -126,7 +170,10 @@ begin
             'update rowcast.%1$I t set payload = $2 %2$s from rowcast.%1$I old where t.id = $1 and old.id = $1 '
             'returning pg_column_size(old.payload)',
             ('{_backlog,_requests,_errors}'::text[])[stored.place[1]],
-            case when stored.format is not null then ', format = $3' end)
+            case when stored.format is not null then ', format = $3'
+                 when hides_causes then
+                     ', cause = case when t.attempts = 0 then t.cause '
+                     'else ''it was refused; the answer is gone, as it may quote private values'' end' end)
         into old_bytes
         using stored.place[2], stored.payload, stored.format;
         continue when old_bytes is null;

@@ -72,24 +72,28 @@ create or replace function rowcast._followed_filter(
 language plpgsql stable as $$
 declare
     test record;
+    condition jsonb;
 begin
-    select jsonb_object_agg(
-        case
-            when not names ? key and to_jsonb(key) in (select taken.value from jsonb_each(names) taken)
-                then key || ' that was dropped'
-            else rowcast._renamed(key, names) end,
-        rowcast._relabelled(value, labels -> key))
+    select case jsonb_typeof(matching) when 'array' then jsonb_agg(renamed) else jsonb_agg(renamed) -> 0 end
     into matching
-    from jsonb_each(matching);
+    from rowcast._alternatives(matching), lateral (
+        select jsonb_object_agg(
+            case
+                when not names ? key and to_jsonb(key) in (select taken.value from jsonb_each(names) taken)
+                    then key || ' that was dropped'
+                else rowcast._renamed(key, names) end,
+            rowcast._relabelled(value, labels -> key))
+        from jsonb_each(tests)) followed (renamed);
     conditions := '[]';
-    for test in select * from jsonb_each(matching) loop
+    for test in select place, key, value from rowcast._alternatives(matching), jsonb_each(tests) loop
         begin
-            conditions := conditions || rowcast._conditions(entity, null, jsonb_build_object(test.key, test.value));
+            condition := rowcast._conditions(entity, null, jsonb_build_object(test.key, test.value)) -> 0;
         exception when undefined_column then
-            conditions := conditions || jsonb_build_object('column', test.key);
+            condition := jsonb_build_object('column', test.key);
         when data_exception then
-            conditions := conditions || jsonb_build_object('column', test.key || ' of its former type');
+            condition := jsonb_build_object('column', test.key || ' of its former type');
         end;
+        conditions := conditions || rowcast._in_alternative(condition, test.place);
     end loop;
 end $$;
 
@@ -114,8 +118,10 @@ declare
 begin
     update rowcast._activations a
     set (matching, conditions) = (select * from rowcast._followed_filter(entity, a.matching, names, labels)),
+        (matching_before, conditions_before) = (
+            select * from rowcast._followed_filter(entity, a.matching_before, names, labels)),
         watch = array(select rowcast._renamed(name, names) from unnest(a.watch) name)
-    where entity_id = entity.id and (matching is not null or watch <> '{}');
+    where entity_id = entity.id and exists (select from rowcast._filtered_columns(a));
     update rowcast._backfills b
     set (matching, conditions) = (select * from rowcast._followed_filter(entity, b.matching, names, labels))
     where entity_id = entity.id and matching is not null;
@@ -139,6 +145,14 @@ begin
             from unnest(excluded_columns) name
             where rowcast._column_now(e, name) <> name
               and to_jsonb(name) not in (select taken.value from jsonb_each(names) taken)),
+        included_columns = nullif(
+            array(select coalesce(rowcast._column_now(e, name), name) from unnest(included_columns) name), '{}'),
+        masked_columns = (
+            select coalesce(jsonb_object_agg(name, value order by is_present), '{}')
+            from jsonb_each(masked_columns),
+                 lateral (values (key::name, false), (rowcast._column_now(e, key::name), true)) n (name, is_present)
+            where case when is_present then name is not null
+                       else to_jsonb(name) not in (select taken.value from jsonb_each(names) taken) end),
         legal_entity_column = coalesce(rowcast._column_now(e, legal_entity_column), legal_entity_column),
         column_numbers = (
             select jsonb_object_agg(coalesce(rowcast._column_now(e, key), key), value order by value)

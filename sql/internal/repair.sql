@@ -143,7 +143,11 @@ declare
     changed record;
     started timestamptz;
     progressed boolean := false;
+    has_patterns constant boolean := exists (select from rowcast._patterns);
 begin
+    if has_patterns and rowcast._leave_patterns(null) <> '{}' then
+        return true;
+    end if;
     for changed in
         select *
         from (
@@ -171,5 +175,5 @@ begin
             return progressed;
         end if;
     end loop;
-    return false;
+    return has_patterns and rowcast._join_patterns(null, 'later', clock_timestamp() + interval '200 ms');
 end $$;

@@ -136,6 +136,7 @@ returns jsonb
 language plpgsql stable as $$
 declare
     entity constant rowcast._entities := (select e from rowcast._entities e where id = (lane -> 'entity_id')::bigint);
+    masks constant jsonb := (rowcast._shape(entity)).masks;
 begin
     return jsonb_build_object(
         'routing', rowcast._routing(entity, rowcast._present_routes(entity, (lane -> 'endpoint_id')::bigint)),
@@ -145,8 +146,10 @@ begin
                     'name', field ->> 'name',
                     'column', case when exists (select from pg_class where oid = entity.relation) then a.attname
                                    else field ->> 'column' end,
-                    'type_oid', case when field -> 'schema' = rowcast._type_schema(atttypid, entity.numbers_as_strings)
-                                     then atttypid::bigint end)
+                    'type_oid', case
+                        when field -> 'schema' = rowcast._type_schema(
+                            rowcast._shown_type(masks, attname, atttypid), entity.numbers_as_strings)
+                        then atttypid::bigint end)
                 from jsonb_array_elements(v.fields) field
                 left join pg_attribute a
                     on (attrelid, attnum) = (entity.relation, (field ->> 'attnum')::smallint)

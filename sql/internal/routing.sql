@@ -45,6 +45,7 @@ begin
                 'parts', md5(rowcast._type_parts(atttypid)::text),
                 'generated', attgenerated <> '',
                 'excluded', attname = any (shape.hidden_columns))
+                || jsonb_strip_nulls(jsonb_build_object('mask', shape.masks -> attname))
             from pg_attribute
             where attrelid = entity.relation and attnum > 0 and not attisdropped
             order by attnum),
@@ -81,9 +82,15 @@ begin
                       and s.ended_at_version is null),
                 'version', version,
                 'conditions', nullif(conditions, '[]'),
+                'conditions_before', nullif(conditions_before, '[]'),
                 'watch', nullif(watch, '{}')))
             from unnest(routes) route
             order by endpoint_id, legal_entity, id))
+        || coalesce((
+            select '{"has_allow_list": true}'::jsonb
+            from rowcast._entities
+            where relation = any (rowcast._lineage(entity.relation)::regclass[]) and included_columns is not null
+            limit 1), '{}')
         || coalesce((
             -- A document that is unchanged is sent only where an endpoint may lack it.
             select jsonb_build_object(
@@ -123,6 +130,8 @@ return (
     select format('a filter needs the column %s, which is gone', name #>> '{}')
     from (
         select jsonb_path_query(routing, '$.routes[*].conditions[*].column')
+        union
+        select jsonb_path_query(routing, '$.routes[*].conditions_before[*].column')
         union
         select jsonb_path_query(routing, '$.routes[*].watch[*]')) used (name)
     where not routing -> 'columns' @> jsonb_build_array(jsonb_build_object('name', name))
@@ -177,11 +186,12 @@ begin
     elsif not entity.business then
         perform rowcast._conceal(target), rowcast._tell_alterations(entity, states[1], states[2]);
     end if;
-    -- An excluded column that was dropped and added again must be followed through a rename too.
+    -- A private column that was dropped and added again must be followed through a rename too.
     perform rowcast._number_columns(target, array[attname])
     from pg_attribute
     where attrelid = entity.relation
-      and attname = any (entity.excluded_columns)
+      and (attname = any (entity.excluded_columns)
+           or entity.masked_columns ? attname and (attname = any (entity.included_columns)) is not true)
       and rowcast._column_now(entity, attname) is null;
 end $$;
 

@@ -37,12 +37,12 @@ begin
     where not section ? key;
     perform rowcast._refuse(
         format('the value of %L has the wrong type', key),
-        format('Give %s.', case types ->> key
+        format('Give %s.', case split_part(types ->> key, ' ', 1)
             when 'string' then 'text in quotes'
             when 'number' then 'a number without quotes'
             when 'boolean' then 'true or false, without quotes'
             when 'array' then case
-                when key in ('activations', 'limits') then format('each a section [[%s]]', key)
+                when key in ('activations', 'limits', 'subscriptions') then format('each a section [[%s]]', key)
                 else 'a list, as in ["a", "b"]'
             end
             else format('a section [%s]', key)
@@ -132,7 +132,8 @@ begin
     perform rowcast._check_section(section, '{
         "table": "string", "category": "string", "legal_entity_column": "string", "excluded_columns": "array",
         "old_row": "string", "numbers_as_strings": "boolean", "skip_unchanged": "boolean", "versions": "object",
-        "version_history": "object", "root": "string", "key": "array", "joins": "object"
+        "version_history": "object", "root": "string", "key": "array", "joins": "object",
+        "included_columns": "array", "masked_columns": "object"
     }');
     wanted := rowcast._merged(present, section, prune);
     perform rowcast._define_entity(caller, coalesce(section ->> 'table', name), s.root, s.key, s.joins)
@@ -159,12 +160,14 @@ begin
         coalesce(s.old_row, case when rowcast._is_view(target) then 'key' else 'full' end),
         coalesce(s.numbers_as_strings, false),
         coalesce(s.excluded_columns, '{}'),
-        coalesce(s.skip_unchanged, false))
+        coalesce(s.skip_unchanged, false),
+        coalesce(s.included_columns, '{}'),
+        coalesce(s.masked_columns, '{}'))
     from
         rowcast._entity_id(subject) target,
         jsonb_to_record(section) s (
             category text, legal_entity_column text, old_row text, numbers_as_strings boolean, excluded_columns text[],
-            skip_unchanged boolean);
+            skip_unchanged boolean, included_columns text[], masked_columns jsonb);
     perform rowcast._apply_version(rowcast._entity_id(name), key, value, (section -> 'versions' ? key) is true)
     from jsonb_each(section -> 'version_history');
     -- Otherwise the version that follows the table would be numbered after the declared ones.
@@ -184,7 +187,8 @@ returns boolean
 language plpgsql as $$
 begin
     if section -> 'if_exists' = 'true' then
-        perform rowcast._entity_id(section ->> 'entity') where section ? 'entity';
+        perform rowcast._entity_id(section ->> 'entity')
+        where section ? 'entity' and not rowcast._is_pattern(section ->> 'entity');
         perform rowcast._endpoint_id(caller, section ->> 'endpoint') where section ? 'endpoint';
     end if;
     return false;
@@ -202,17 +206,22 @@ declare
     wanted rowcast._activations;
     events text[];
     event text;
+    is_for_updates boolean;
 begin
     perform rowcast._check_section(section, '{
         "entity": "string", "endpoint": "string", "events": "array", "legal_entity": "string",
-        "matching": "string object", "watch": "array", "version": "string number", "active": "boolean",
-        "if_exists": "boolean"
+        "matching": "string object array", "matching_before": "string object array", "watch": "array",
+        "version": "string number", "active": "boolean", "if_exists": "boolean", "excluding": "array"
     }', '{entity,endpoint}');
+    if rowcast._is_pattern(section ->> 'entity') then
+        return;
+    end if;
+    perform rowcast._refuse('excluding is for a pattern, such as sales.*', 'Leave it out.') where section ? 'excluding';
     select *
     into given
     from jsonb_to_record(section) s (
         entity text, endpoint text, events text[], legal_entity text,
-        matching text, watch name[], version text, active boolean);
+        matching text, matching_before text, watch name[], version text, active boolean);
     select
         rowcast._entity_id(coalesce(entities -> given.entity ->> 'table', given.entity)),
         rowcast._configured_id(caller, given.endpoint),
@@ -224,7 +233,9 @@ begin
     events := rowcast._events(wanted.entity_id, given.events);
     foreach event in array events loop
         wanted.event := event;
-        wanted.watch := coalesce(case when event = 'updated' or 'updated' <> all (events) then given.watch end, '{}');
+        is_for_updates := event = 'updated' or 'updated' <> all (events);
+        wanted.watch := coalesce(case when is_for_updates then given.watch end, '{}');
+        wanted.matching_before := case when is_for_updates then nullif(given.matching_before::jsonb, '{}') end;
         return next wanted;
     end loop;
 end $$;
@@ -236,15 +247,17 @@ begin
     perform
     from rowcast._activations
     where (entity_id, endpoint_id, event) = (wanted.entity_id, wanted.endpoint_id, wanted.event)
-        and (legal_entity, matching, watch, version, active)
-            is not distinct from (wanted.legal_entity, wanted.matching, wanted.watch, wanted.version, wanted.active);
+        and (legal_entity, matching, matching_before, watch, version, active) is not distinct from (
+            wanted.legal_entity, wanted.matching, wanted.matching_before, wanted.watch, wanted.version, wanted.active);
     if found then
+        delete from rowcast._pattern_lanes where (entity_id, endpoint_id) = (wanted.entity_id, wanted.endpoint_id);
         return;
     end if;
     perform rowcast._activate(
         caller,
         e.name, p.name, array[wanted.event], wanted.legal_entity,
-        coalesce(wanted.matching, '{}'), wanted.watch, coalesce(wanted.version::text, ''))
+        coalesce(wanted.matching, '{}'), wanted.watch, coalesce(wanted.version::text, ''),
+        coalesce(wanted.matching_before, '{}'))
     from rowcast._entities e, rowcast._endpoints p
     where (e.id, p.id) = (wanted.entity_id, wanted.endpoint_id);
     if not wanted.active then
@@ -256,14 +269,38 @@ begin
     end if;
 end $$;
 
--- Returns the limit's id.
-create or replace function rowcast._apply_limit(caller regrole, section jsonb)
+-- Returns the pattern's id.
+create or replace function rowcast._apply_pattern(caller regrole, section jsonb)
 returns bigint
 language plpgsql as $$
 declare
+    wanted rowcast._patterns;
+    present rowcast._patterns;
+begin
+    perform rowcast._refuse('each table of a pattern has versions of its own', 'Leave version out.')
+    where section ? 'version';
+    select null::bigint, rowcast._pattern(entity), rowcast._configured_id(caller, endpoint), null::regrole,
+           coalesce(active, true), rowcast._exclusions(excluding), rowcast._events(null, events), legal_entity,
+           coalesce(matching::jsonb, '{}'), coalesce(matching_before::jsonb, '{}'), coalesce(watch, '{}')
+    into wanted
+    from jsonb_to_record(section) s (
+        entity text, endpoint text, active boolean, excluding text[], events text[], legal_entity text, matching text,
+        matching_before text, watch text[]);
+    select * into present from rowcast._patterns where (pattern, endpoint_id) = (wanted.pattern, wanted.endpoint_id);
+    perform rowcast._activate_pattern(caller, wanted)
+    where (present.active, present.excluding, present.events @> wanted.events and present.events <@ wanted.events,
+           present.legal_entity, present.matching, present.matching_before, present.watch)
+        is distinct from (wanted.active, wanted.excluding, true, wanted.legal_entity, nullif(wanted.matching, '{}'),
+                          nullif(wanted.matching_before, '{}'), nullif(wanted.watch, '{}'));
+    return (select id from rowcast._patterns where (pattern, endpoint_id) = (wanted.pattern, wanted.endpoint_id));
+end $$;
+
+-- Returns the limit's scope and window, as _limit_scope has them.
+create or replace function rowcast._apply_limit(caller regrole, section jsonb)
+returns text
+language plpgsql as $$
+declare
     given record;
-    target bigint;
-    destination bigint;
 begin
     perform rowcast._check_section(
         section,
@@ -274,18 +311,19 @@ begin
     into given
     from jsonb_to_record('{"mode": "delay"}' || section) s (
         events bigint, per interval, entity text, endpoint text, mode text);
-    target := case when given.entity is not null then rowcast._entity_id(given.entity) end;
-    destination := case when given.endpoint is not null then rowcast._endpoint_id(caller, given.endpoint) end;
+    given.entity := case
+        when rowcast._is_pattern(given.entity) then rowcast._pattern(given.entity)
+        when given.entity is not null then (rowcast._entity(rowcast._entity_id(given.entity))).name end;
     perform rowcast._store_limit(caller, given.events, given.per, given.entity, given.endpoint, given.mode)
     where not exists (
         select
-        from rowcast._limits
-        where (entity_id, endpoint_id, per, events, mode)
-            is not distinct from (target, destination, given.per, given.events, given.mode)
-    );
-    return (
-        select id
-        from rowcast._limits
-        where (entity_id, endpoint_id, per) is not distinct from (target, destination, given.per)
-    );
+        from rowcast._given_limits
+        where (entity, endpoint, per, events, mode)
+            is not distinct from (given.entity, given.endpoint, given.per, given.events, given.mode));
+    return rowcast._limit_scope(given.entity, given.endpoint, given.per);
 end $$;
+
+create or replace function rowcast._limit_scope(entity text, endpoint text, per interval)
+returns text
+language sql stable
+return array[entity, endpoint, justify_interval(per)::text]::text;

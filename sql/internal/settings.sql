@@ -26,6 +26,8 @@ values
      'How long an HTTP request or a deferred subscription may take; 0 means the default'),
     ('retention', 'duration', 3600e3, 316224000e3, '7 days', true,
      'How long history keeps events, and a listener the ids of messages'),
+    ('trace_retention', 'duration or off', 60e3, 316224000e3, '24 hours', false,
+     'How long the trace keeps changes, if storage_budget leaves it room'),
     ('threads', 'integer', 1, 64, '1', false,
      'The daemon''s threads; those past the first format and send'),
     ('storage_budget', 'size', 1048576, 1e15, '10 GB', false,

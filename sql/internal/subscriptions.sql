@@ -130,9 +130,10 @@ begin
           where (r.endpoint, r.entity_id) = (p.name, s.entity_id) and next_attempt_at is not null);
 end $$;
 
+-- Returns the subscription's id.
 create or replace function rowcast._subscribe(
     caller regrole, event text, handler text, phase integer, on_error text, legal_entity text)
-returns void
+returns bigint
 language plpgsql as $$
 #variable_conflict use_column
 declare
@@ -177,13 +178,13 @@ begin
     perform rowcast._generate_handler(subscription), rowcast._compile(subscription.entity_id, subscription.event);
     if phase >= 100 then
         perform rowcast._save_activation(
-            caller, subscription.entity_id, subscription.endpoint_id, found_event.events, legal_entity,
-            null, null, null);
+            caller, subscription.entity_id, subscription.endpoint_id, found_event.events, legal_entity);
     end if;
     perform rowcast._audit(
         caller,
         'subscribe',
         jsonb_build_object('event', event, 'handler', handler, 'phase', phase, 'legal_entity', legal_entity));
+    return subscription.id;
 end $$;
 
 -- Those of the subscriptions with this event and function that the caller may change.
@@ -206,13 +207,18 @@ begin
 end $$;
 
 -- One that was paused does not handle what waits for it.
+create or replace function rowcast._cancel_subscription(subscription rowcast._subscriptions)
+returns void
+language sql
+return case when (subscription).paused then rowcast._drop_subscription((subscription).id)
+            else rowcast._end_subscription((subscription).id) end;
+
 create or replace function rowcast._unsubscribe(caller regrole, event text, handler text)
 returns void
 language plpgsql as $$
 #variable_conflict use_variable
 begin
-    perform case when s.paused then rowcast._drop_subscription(s.id) else rowcast._end_subscription(s.id) end
-    from rowcast._named_subscriptions(caller, event, handler) s;
+    perform rowcast._cancel_subscription(s) from rowcast._named_subscriptions(caller, event, handler) s;
     if not found then
         raise warning 'no subscription of % to % matches, so nothing changed', handler, event;
     end if;

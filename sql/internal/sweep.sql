@@ -37,8 +37,8 @@ begin
             delete from rowcast._usage
             returning *
         )
-        insert into rowcast._usage (bytes, errors, history, tenant)
-        select sum(bytes), sum(errors), sum(history), tenant from entries group by tenant;
+        insert into rowcast._usage (bytes, errors, history, trace, tenant)
+        select sum(bytes), sum(errors), sum(history), sum(trace), tenant from entries group by tenant;
     end if;
     delete from rowcast._handled h
     where not exists (
@@ -57,9 +57,11 @@ begin
             rowcast._truncate_if_empty('rowcast._requests'),
             rowcast._truncate_if_empty('rowcast._signals', 8000000);
     perform rowcast._sweep_backfills(), rowcast._sweep_subscriptions();
+    perform rowcast._merge_redactions(), rowcast._sweep_erasures();
     delete from rowcast._traffic where minute < now() - interval '1 day';
     delete from rowcast._tails where pid not in (select pid from pg_stat_activity);
-    return rowcast._sweep_readings() or rowcast._expire_history() or rowcast._trim_history() or coalesce(moved, 0) > 0;
+    return rowcast._trim_trace() or rowcast._sweep_readings() or rowcast._expire_history() or rowcast._trim_history()
+        or coalesce(moved, 0) > 0;
 exception when lock_not_available then
     return false;
 end $$;

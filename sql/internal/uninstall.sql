@@ -85,6 +85,7 @@ declare
 begin
     perform rowcast._check_uninstall(discard);
     delete from rowcast._tails;
+    delete from rowcast._patterns;
     for target in select id from rowcast._entities loop
         update rowcast._activations
         set active = false

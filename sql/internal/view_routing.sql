@@ -80,8 +80,8 @@ begin
            coalesce(array_agg(attname order by attnum) filter (
                where entity.old_row = 'full' or attname = entity.legal_entity_column or exists (
                    select
-                   from rowcast._activations
-                   where entity_id = entity.id and active and (matching ? attname or attname = any (watch)))), '{}')
+                   from rowcast._activations a, rowcast._filtered_columns(a) used
+                   where entity_id = entity.id and active and used.name = attname)), '{}')
     into shown, kept
     from pg_attribute
     where attrelid = entity.relation

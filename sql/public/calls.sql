@@ -59,11 +59,14 @@ create or replace function rowcast.activate(
     legal_entity text default null,
     matching jsonb default null,
     watch text[] default null,
-    version text default null)
+    version text default null,
+    matching_before jsonb default null,
+    excluding text[] default null)
 returns void
 language sql
 return rowcast._call(
-    'activate', entity, endpoint, events::text, legal_entity, matching::text, watch::text, version)::void;
+    'activate', entity, endpoint, events::text, legal_entity, matching::text, watch::text, version,
+    matching_before::text, excluding::text)::void;
 
 create or replace function rowcast.deactivate(
     entity text,
@@ -132,12 +135,19 @@ create or replace function rowcast.set_entity(
     old_row text default null,
     numbers_as_strings boolean default null,
     excluded_columns text[] default null,
-    skip_unchanged boolean default null)
+    skip_unchanged boolean default null,
+    included_columns text[] default null,
+    masked_columns jsonb default null)
 returns void
 language sql
 return rowcast._call(
     'set_entity', entity, name, category, legal_entity_column, old_row, numbers_as_strings::text,
-    excluded_columns::text, skip_unchanged::text)::void;
+    excluded_columns::text, skip_unchanged::text, included_columns::text, masked_columns::text)::void;
+
+create or replace function rowcast.erase(entity text, key jsonb)
+returns void
+language sql
+return rowcast._call('erase', entity, key::text)::void;
 
 create or replace function rowcast.define_entity(
     entity text,
@@ -285,6 +295,21 @@ return rowcast._call(
     endpoint,
     array(select control_number from rowcast.find_history(event, key, correlation_id, since, until))::text,
     jsonb_build_object('event', event, 'correlation_id', correlation_id, 'since', since, 'until', until)::text)::bigint;
+
+create or replace function rowcast.trace(
+    entity text default null,
+    key jsonb default null,
+    number bigint default null,
+    correlation_id text default null,
+    most integer default 1000)
+returns table (control_number bigint, "time" timestamptz, event text, endpoint text, outcome text, detail text)
+language sql
+begin atomic
+    select *
+    from jsonb_to_recordset(
+        rowcast._call('find_trace', entity, key::text, number::text, correlation_id, most::text)::jsonb
+    ) changes (control_number bigint, "time" timestamptz, event text, endpoint text, outcome text, detail text);
+end;
 
 create or replace function rowcast.apply(config jsonb, prune boolean default false, dry_run boolean default false)
 returns table (change text, kind text, name text, before jsonb, after jsonb)

@@ -31,13 +31,17 @@ from (
                  where entity_id = e.id) as versions,
                 (select coalesce(json_agg(field), '[]')
                  from (
-                     select attname as name, format_type(atttypid, atttypmod) as type, d.description as label
+                     select attname as name,
+                            case when e.masked_columns ? attname then 'text'
+                                 else format_type(atttypid, atttypmod) end as type,
+                            d.description as label
                      from pg_attribute
                      left join pg_description d on (objoid, classoid, objsubid) = (c.oid, c.tableoid, attnum)
                      where attrelid = c.oid
                        and attnum > 0
                        and not attisdropped
                        and attname <> all (coalesce(e.excluded_columns, '{}'))
+                       and (attname = any (e.included_columns)) is not false
                      order by attnum
                  ) field) as fields
             offset 0
@@ -85,7 +89,7 @@ create or replace view rowcast._visible_shapes with (security_barrier) as
 select e.name,
        (s.id, s.business, s.relation, s.numbers_as_strings, s.hidden_columns, array(
            select v from unnest(s.versions) v where sees_all or v.event = '' or v.event = any (assigned)
-       ))::rowcast._entity_shapes as shape
+       ), s.masks)::rowcast._entity_shapes as shape
 from rowcast._entities e
 join rowcast._entity_shapes s using (id)
 cross join lateral (
@@ -112,7 +116,7 @@ begin
             format('there is no event %L that you may see', event), 'rowcast.catalog lists them.', 'undefined_object');
     elsif shape.id is null then
         -- A table need not be an entity yet.
-        select null::bigint, false, c.oid::regclass, false, '{}'::name[], '{}'::rowcast._versions[]
+        select null::bigint, false, c.oid::regclass, false, '{}'::name[], '{}'::rowcast._versions[], '{}'::jsonb
         into shape
         from pg_class c
         join pg_namespace n on n.oid = c.relnamespace

@@ -15,32 +15,34 @@ where not privileges @> '{manage_endpoints}'
 
 create or replace view rowcast.backlog with (security_barrier) as
 select p.name as endpoint, e.name as entity, w.control_number, w.event, w.legal_entity, w.stored_at,
-       case
-           when rowcast._may_read_entity(
-                    (select role from rowcast._reader), (select privileges from rowcast._reader),
-                    e.name, e.relation, e.business)
-                and (p.id, e.id) not in (select * from rowcast._revoked_lanes)
-           then w.body::json
-       end as payload
+       body.shown::json as payload, rowcast._stored_key(body.shown) as key
 from rowcast._waiting_events w
 join rowcast._endpoints p on p.id = w.endpoint_id
 join rowcast._entities e on e.id = w.entity_id
+cross join lateral (
+    select case
+        when rowcast._may_read_entity(
+                 (select role from rowcast._reader), (select privileges from rowcast._reader),
+                 e.name, e.relation, e.business)
+             and (p.id, e.id) not in (select * from rowcast._revoked_lanes)
+        then w.body end) body (shown)
 where (select privileges from rowcast._reader) @> '{manage_endpoints}'
    or pg_has_role(p.owner, 'usage');
 
 create or replace view rowcast.errors with (security_barrier) as
 select r.id, r.endpoint, e.name as entity, r.event, r.legal_entity, r.control_number, r.state, r.cause, r.attempts,
        r.first_attempt_at, r.last_attempt_at, r.next_attempt_at,
-       case
-           when e.id is null
-                or rowcast._may_read_entity(
-                       (select role from rowcast._reader), (select privileges from rowcast._reader),
-                       e.name, e.relation, e.business)
-                   and (coalesce(r.own_endpoint_id, 0), e.id) not in (select * from rowcast._revoked_lanes)
-           then convert_from(r.payload, 'UTF8')::json
-       end as payload
+       body.shown::json as payload, case when e.id is not null then rowcast._stored_key(body.shown) end as key
 from rowcast._error_states r
 left join rowcast._entities e on e.id = r.entity_id
+cross join lateral (
+    select case
+        when e.id is null
+             or rowcast._may_read_entity(
+                    (select role from rowcast._reader), (select privileges from rowcast._reader),
+                    e.name, e.relation, e.business)
+                and (coalesce(r.own_endpoint_id, 0), e.id) not in (select * from rowcast._revoked_lanes)
+        then convert_from(r.payload, 'UTF8') end) body (shown)
 where (select privileges from rowcast._reader) @> '{manage_endpoints}'
    or pg_has_role(r.owner, 'usage');
 

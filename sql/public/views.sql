@@ -10,7 +10,8 @@ select e.name as entity,
        'v' || a.version as version,
        a.matching,
        nullif(a.watch, '{}') as watch,
-       e.relation::text as "table"
+       e.relation::text as "table",
+       a.matching_before
 from rowcast._activations a
 join rowcast._entities e on e.id = a.entity_id
 join rowcast._endpoints p on p.id = a.endpoint_id
@@ -51,7 +52,8 @@ where s.ended_at_version is null
 create or replace view rowcast.entities as
 select
     name, rowcast._category(name, category) as category, relation::text as "table",
-    legal_entity_column, excluded_columns, old_row, numbers_as_strings, skip_unchanged, v.root::text, v.key
+    legal_entity_column, excluded_columns, old_row, numbers_as_strings, skip_unchanged, v.root::text, v.key,
+    included_columns, masked_columns
 from rowcast._entities
 left join rowcast._views v on v.entity_id = id
 where not business;
@@ -65,7 +67,18 @@ order by e.name, s.place;
 
 create or replace view rowcast.limits as
 select entity, endpoint, events, per, mode, used, mode = 'warn' and used > events as crossed, crossed_at
-from rowcast._limit_use;
+from rowcast._limit_use
+union all
+select l.pattern, p.name, l.events, l.per, l.mode, 0, false, null
+from rowcast._limit_patterns l
+left join rowcast._endpoints p on p.id = l.endpoint_id;
+
+create or replace view rowcast.patterns as
+select p.pattern, e.name as endpoint, p.active, p.excluding, p.events, p.legal_entity, p.matching, p.matching_before,
+       p.watch, coalesce(p.owner, rowcast._installer()) as owner,
+       (select count(*) from rowcast._pattern_lanes where pattern_id = p.id) as tables
+from rowcast._patterns p
+join rowcast._endpoints e on e.id = p.endpoint_id;
 
 create or replace view rowcast.traffic as
 select

@@ -121,3 +121,25 @@ begin atomic
          lateral (select (left(line, strpos(line, ',"source":"') - 1) || '}')::jsonb offset 0) h (head)
     where format = 1;
 end;
+
+-- The key of an event's body. It is cut out as text, because the json operators refuse a \u0000 anywhere.
+create or replace function rowcast._stored_key(body text)
+returns jsonb
+language sql immutable
+return (
+    select part[2]::jsonb
+    from regexp_match(
+        left(body, 30000),
+        ',"(key|data)":("(?:[^"\\]|\\.)*"|\{(?:[^"{}]|"(?:[^"\\]|\\.)*")*\})?') part
+    where part[1] = 'key' and part[2] !~ '\\u0000');
+
+-- How stored events are searched by key: by a JSON object, or by the value of a key that has only one.
+create or replace function rowcast._has_key(shown jsonb, wanted jsonb)
+returns boolean
+language sql immutable
+return wanted is null or case
+    when jsonb_typeof(shown) is distinct from 'object' then shown #>> '{}' = wanted #>> '{}'
+    when jsonb_typeof(wanted) = 'object'
+        then array(select array[key, value] from jsonb_each_text(shown))
+           = array(select array[key, value] from jsonb_each_text(wanted))
+    else array(select value from jsonb_each_text(shown)) = array[wanted #>> '{}'] end;

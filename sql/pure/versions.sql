@@ -61,7 +61,7 @@ return (
     where attrelid = (entity).relation and attnum = ((entity).column_numbers ->> name)::int and not attisdropped);
 
 -- All that an entity's versions depend on. The hidden columns are the excluded ones, under their given and their
--- present names; a partition has those of the tables above it too.
+-- present names, and those that an allow-list lacks. A partition has those of the tables above it too, and their masks.
 create or replace view rowcast._entity_shapes as
 select e.id, e.business, e.relation, e.numbers_as_strings,
        array(
@@ -70,9 +70,27 @@ select e.id, e.business, e.relation, e.numbers_as_strings,
            cross join unnest(above.excluded_columns) given
            cross join unnest(array[given, rowcast._column_now(above, given)]) hidden
            where above.relation = any (rowcast._lineage(e.relation)::regclass[]) and hidden is not null
+           union all
+           select attname
+           from rowcast._entities above
+           join pg_attribute on attrelid = above.relation and attnum > 0 and not attisdropped
+           where above.relation = any (rowcast._lineage(e.relation)::regclass[])
+             and above.included_columns is not null
+             and attnum not in (
+                 select coalesce((above.column_numbers ->> given)::int, 0) from unnest(above.included_columns) given)
        ) as hidden_columns,
-       array(select v from rowcast._versions v where v.entity_id = e.id) as versions
+       array(select v from rowcast._versions v where v.entity_id = e.id) as versions,
+       (select coalesce(jsonb_object_agg(masked, mask order by array_position('{last4,hash,redact}', mask)), '{}')
+        from rowcast._entities above
+        cross join jsonb_each_text(above.masked_columns) masks (given, mask)
+        cross join unnest(array[given::name, rowcast._column_now(above, given::name)]) masked
+        where above.relation = any (rowcast._lineage(e.relation)::regclass[]) and masked is not null) as masks
 from rowcast._entities e;
+
+create or replace function rowcast._shown_type(masks jsonb, name name, type oid)
+returns oid
+language sql stable
+return case when masks ? name then 'text'::regtype::oid else type end;
 
 -- The fields that the table's columns give now. A field's attnum follows its column through renames.
 create or replace function rowcast._table_fields(shape rowcast._entity_shapes)
@@ -84,11 +102,11 @@ begin
             'name', attname,
             'column', attname,
             'attnum', attnum,
-            'type', format_type(atttypid, null),
+            'type', format_type(shown.type, null),
             'nullable', not attnotnull,
             'label', col_description(attrelid, attnum),
-            'schema', rowcast._type_schema(atttypid, shape.numbers_as_strings))
-        from pg_attribute
+            'schema', rowcast._type_schema(shown.type, shape.numbers_as_strings))
+        from pg_attribute, rowcast._shown_type(shape.masks, attname, atttypid) shown (type)
         where attrelid = shape.relation and attnum > 0 and not attisdropped and attname <> all (shape.hidden_columns)
         order by attnum));
 end $$;
@@ -220,7 +238,7 @@ begin
     elsif word <> 'truncated' then
         properties := properties
             || jsonb_build_object('data', data, 'unavailable', words, 'malformed', words)
-            || '{"key": {"type": "object"}, "coalesced": {"type": "integer"}}'
+            || '{"key": {"type": "object"}, "coalesced": {"type": "integer"}, "masked": {"type": "object"}}'
             || case word
                 when 'updated'
                     then jsonb_build_object('before', data, 'changed', words) || '{"old_key": {"type": "object"}}'

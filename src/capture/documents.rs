@@ -8,13 +8,14 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::protocol;
 use super::table::Table;
-use crate::model::{Context, ControlNumber, EndpointId, EntityId, Oid, Operation, ReadingId, Routed, Value};
-use crate::postgres::{Error, Result};
+use super::tracer::{Occasion, Tracer};
+use super::{Suppression, protocol};
+use crate::model::{Boundary, Captured, Context, EndpointId, EntityId, Oid, Operation, ReadingId, Routed, Value};
+use crate::postgres::Result;
 use crate::store::Description;
 use crate::view::value::record_fields;
-use crate::view::{Entity, Renderer};
+use crate::view::{Change, Entity, Renderer};
 use crate::wal::pgoutput::Row;
 
 type Fields<'a> = Vec<Option<Cow<'a, str>>>;
@@ -117,39 +118,43 @@ impl<'a> Document<'a> {
 pub fn emit(
     entity: &Entity,
     (head, mut rest): (&str, &str),
+    position: &mut Boundary,
     renderer: &mut Renderer,
-    mut next_number: impl FnMut() -> ControlNumber,
-    out: &mut Vec<Routed>,
+    tracer: &mut Tracer,
+    out: &mut Captured,
 ) -> Result<()> {
     let head: Head = serde_json::from_str(head)?;
     let table = Table::of_query(&entity.routing, &head.columns, &head.description.key, &head.description);
     let (own_context, mut rendered) = (std::mem::take(&mut renderer.context), Vec::new());
+    let suppression = Suppression { is_for_all: false, endpoints: head.suppressed_for.clone() };
     while !rest.is_empty() {
         let document = Document::take(&mut rest, &head.description.key)?;
         renderer.context = document.context.and_then(|place| head.contexts.get(place)).cloned().unwrap_or_default();
-        let number = next_number();
-        let mut render = |was, out: &mut Vec<Routed>| {
-            let row = document.row(was, &head);
-            let mut change = table.change(&row).ok_or_else(|| protocol("a document does not match its columns"))?;
-            change.old_is_full &= change.old.as_ref().is_some_and(|old| !old.contains(&Value::Unsent));
-            match &document.failure {
-                Some(cause) => entity.failed(number, &change, cause, renderer, out),
-                None => entity.change(number, &change, renderer, out),
-            }
-            Ok::<_, Error>(())
+        let (number, row) = (position.take_number(), document.row(document.was.as_ref(), &head));
+        let mut render = |change: &Change<'_>, out: &mut Vec<Routed>| match &document.failure {
+            Some(cause) => entity.failed(number, change, cause, renderer, out),
+            None => entity.change(number, change, renderer, out),
         };
-        render(document.was.as_ref(), &mut rendered)?;
+        let change = change_of(&table, &row)?;
+        render(&change, &mut rendered);
         if let Some(Skipped { endpoints, was }) = &document.skipped {
             let mut others = Vec::new();
-            render(Some(was), &mut others)?;
+            render(&change_of(&table, &document.row(Some(was), &head))?, &mut others);
             others.retain(|it| {
                 endpoints.contains(&it.lane.endpoint_id) && rendered.iter().all(|own| own.lane != it.lane)
             });
             rendered.append(&mut others);
         }
-        let is_wanted = |it: &Routed| document.failure.is_some() || !head.suppressed_for.contains(&it.lane.endpoint_id);
-        out.extend(rendered.drain(..).filter(is_wanted));
+        tracer.row(&Occasion::new(entity, position, renderer, &rendered, &suppression), &change, &mut out.traced);
+        let is_wanted = |it: &Routed| document.failure.is_some() || !suppression.covers(it.lane.endpoint_id);
+        out.events.extend(rendered.drain(..).filter(is_wanted));
     }
     renderer.context = own_context;
     Ok(())
+}
+
+fn change_of<'a>(table: &'a Table, row: &'a Row<'a>) -> Result<Change<'a>> {
+    let mut change = table.change(row).ok_or_else(|| protocol("a document does not match its columns"))?;
+    change.old_is_full &= change.old.as_ref().is_some_and(|old| !old.contains(&Value::Unsent));
+    Ok(change)
 }

@@ -1,4 +1,5 @@
 use crate::postgres;
+use crate::view::mask::NoSecret;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {
@@ -7,4 +8,6 @@ pub enum ReadError {
     /// Reading again would fail at the same place.
     #[error("part of the WAL cannot be decoded: {0}")]
     Gap(String),
+    #[error(transparent)]
+    NoSecret(#[from] NoSecret),
 }

@@ -9,11 +9,13 @@ mod backfill;
 mod documents;
 mod entities;
 mod error;
+mod keyless;
 mod marking;
 mod places;
 mod reader;
 mod table;
 mod taken_keys;
+mod tracer;
 mod views;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -28,12 +30,14 @@ use self::backfill::Mark;
 use self::entities::Entities;
 use self::table::Table;
 use self::taken_keys::TakenKeys;
+use self::tracer::{Occasion, Tracer};
 use crate::model::{
-    Alteration, Boundary, Captured, Cause, ControlNumber, EndpointId, EntityId, LaneId, Lsn, Oid, PrivateTables,
-    Raised, Route, Routed, Routing, Transaction, Value, lossy,
+    Alteration, Boundary, Captured, Cause, ControlNumber, EndpointId, EntityId, ErasureId, ErasurePlace, Kind, LaneId,
+    Lsn, Mask, Oid, PrivateTables, Raised, Route, Routed, Routing, Transaction, Value, lossy,
 };
 use crate::postgres::{Error, Result};
 use crate::store::Description;
+use crate::view::mask::{self, NoSecret};
 use crate::view::{Heading, Renderer};
 use crate::wal::POSTGRES_EPOCH;
 use crate::wal::charset::Charset;
@@ -42,6 +46,19 @@ use crate::wal::pgoutput::{Message, Row};
 /// While nothing is decoded the checkpoint follows the server only in steps of this size,
 /// or the WAL of each save would cause the next.
 const IDLE_STEP: u64 = 16 * 1024 * 1024;
+
+/// The endpoints that a transaction's later changes are kept from.
+#[derive(Default)]
+struct Suppression {
+    is_for_all: bool,
+    endpoints: BTreeSet<EndpointId>,
+}
+
+impl Suppression {
+    fn covers(&self, endpoint_id: EndpointId) -> bool {
+        self.is_for_all || self.endpoints.contains(&endpoint_id)
+    }
+}
 
 pub struct Capture {
     /// `lsn` is the last boundary's; the other fields run ahead of it inside a transaction.
@@ -52,22 +69,25 @@ pub struct Capture {
     truncated: HashSet<EntityId>,
     /// False for a tail, whose routing is its own.
     follows_routing: bool,
+    has_hashes: bool,
     tables: HashMap<Oid, Table>,
     /// A partition's shape follows its root's, and is the only sign of which partition a row is from.
     just_described: Option<Oid>,
     transaction: Option<Transaction>,
-    suppressed: bool,
-    suppressed_for: BTreeSet<EndpointId>,
+    suppression: Suppression,
     /// The events of the change at hand, which have yet to get their places.
     rendered: Vec<Routed>,
     places: Places,
     taken_keys: TakenKeys,
     renderer: Renderer,
+    tracer: Tracer,
     backfills: HashMap<u64, Run>,
     /// Of the marks that come next, once one has been made.
     cause: Option<Arc<Cause>>,
     /// The last number in each lane of this transaction's documents.
     turn: HashMap<LaneId, ControlNumber>,
+    /// This transaction's, which cover all of its changes.
+    erasures: Vec<ErasureId>,
 }
 
 impl Capture {
@@ -78,18 +98,20 @@ impl Capture {
             entities: Entities::default(),
             truncated: HashSet::new(),
             follows_routing: true,
+            has_hashes: false,
             tables: HashMap::new(),
             just_described: None,
             transaction: None,
-            suppressed: false,
-            suppressed_for: BTreeSet::new(),
+            suppression: Suppression::default(),
             rendered: Vec::new(),
             places: Places::default(),
             taken_keys: TakenKeys::default(),
             renderer: Renderer::default(),
+            tracer: Tracer::default(),
             backfills: HashMap::new(),
             cause: None,
             turn: HashMap::new(),
+            erasures: Vec::new(),
         };
         routings.into_iter().for_each(|routing| capture.switch(routing));
         capture
@@ -99,6 +121,16 @@ impl Capture {
     pub fn of_one(mut routing: Routing, events: Vec<Box<str>>, private_tables: PrivateTables) -> Self {
         routing.routes = events.into_iter().map(|event| Route { event, ..Route::default() }).collect();
         Self { follows_routing: false, ..Self::new(Boundary::default(), private_tables, vec![routing]) }
+    }
+
+    /// Has the changes after this number traced.
+    pub fn trace_after(&mut self, number: Option<ControlNumber>) {
+        self.tracer.after = number;
+    }
+
+    /// Fails if a routing has come that hashes a column, and that cannot be done.
+    pub fn require_secret(&self) -> std::result::Result<(), NoSecret> {
+        mask::require_secret((self.has_hashes && self.follows_routing).then_some(Mask::Hash).into_iter())
     }
 
     /// The table and types that must be looked up, and given to `learn`, before `message` is applied.
@@ -143,6 +175,8 @@ impl Capture {
                 self.transaction = None;
                 self.taken_keys.clear();
                 self.turn.clear();
+                let through = self.position.control_number;
+                out.erasures.extend(self.erasures.drain(..).map(|id| ErasurePlace { id, through }));
                 self.places.end(&mut out.events);
                 self.pass(end_lsn, out);
             }
@@ -172,9 +206,8 @@ impl Capture {
 
     fn take_number(&mut self) -> Result<(ControlNumber, Transaction)> {
         let transaction = self.transaction.ok_or_else(|| protocol("a change came outside a transaction"))?;
-        self.position.control_number = self.position.control_number.next(transaction.committed_at);
         self.renderer.set_index(Some(self.places.likely_index()));
-        Ok((self.position.control_number, transaction))
+        Ok((self.position.take_number(), transaction))
     }
 
     fn emit(&mut self, out: &mut Captured) {
@@ -182,13 +215,12 @@ impl Capture {
     }
 
     fn emit_unless_suppressed(&mut self, out: &mut Captured) {
-        self.rendered.retain(|routed| !self.suppressed_for.contains(&routed.lane.endpoint_id));
+        self.rendered.retain(|routed| !self.suppression.covers(routed.lane.endpoint_id));
         self.emit(out);
     }
 
     fn end_suppression(&mut self) {
-        self.suppressed = false;
-        self.suppressed_for.clear();
+        self.suppression = Suppression::default();
         self.cause = None;
     }
 
@@ -210,10 +242,10 @@ impl Capture {
                 && entity.routing.inheritors.iter().all(|inheritor| all.contains(inheritor))
             {
                 self.truncated.insert(entity.routing.entity_id);
-                if !self.suppressed {
-                    entity.truncate(number, &mut self.renderer, &mut self.rendered);
-                    self.emit_unless_suppressed(out);
-                }
+                entity.truncate(number, &mut self.renderer, &mut self.rendered);
+                let occasion = Occasion::new(entity, &self.position, &self.renderer, &self.rendered, &self.suppression);
+                self.tracer.other(&occasion, Kind::Truncated.word(), None, &mut out.traced);
+                self.emit_unless_suppressed(out);
             }
         }
         Ok(())
@@ -264,10 +296,12 @@ impl Capture {
                 change.key_was_taken = entity.routing.key_is_deferrable && self.taken_keys.note(row.table, &change);
                 let runs = self.backfills.values_mut().filter(|run| Some(run.table) == entity.routing.table);
                 runs.for_each(|run| run.note(transaction, number, &change));
-                if !self.suppressed {
+                if !self.suppression.is_for_all {
                     entity.change(number, &change, &mut self.renderer, &mut self.rendered);
-                    self.emit_unless_suppressed(out);
                 }
+                let occasion = Occasion::new(entity, &self.position, &self.renderer, &self.rendered, &self.suppression);
+                self.tracer.row(&occasion, &change, &mut out.traced);
+                self.emit_unless_suppressed(out);
             }
         }
         Ok(())
@@ -277,9 +311,11 @@ impl Capture {
         self.cause = None;
         match kind {
             b"documents" => self.documents(detail, data, out)?,
+            b"rows" => self.existing_rows(detail, data, out)?,
             b"turn" => self.end_turn(serde_json::from_str(detail)?, out),
-            b"suppress" => self.suppressed = true,
-            b"suppress_for" => _ = self.suppressed_for.insert(serde_json::from_str(detail)?),
+            b"suppress" => self.suppression.is_for_all = true,
+            b"suppress_for" => _ = self.suppression.endpoints.insert(serde_json::from_str(detail)?),
+            b"erase" => self.erasures.push(serde_json::from_str(detail)?),
             b"mark" => out.mark = Some(self.position.control_number),
             b"config" => out.config_changes.push(serde_json::from_str(detail)?),
             b"context" => self.renderer.context = serde_json::from_str(detail)?,
@@ -305,12 +341,13 @@ impl Capture {
                         event: Arc::new(self.renderer.raised(number, &heading, &raised, data)),
                         defect: raised.cause.map(Into::into),
                     });
-                } else if let Some(subject) = self.entities.get(raised.entity_id)
-                    && raised.to.is_none()
-                    && (kind == b"audit" || !self.suppressed)
-                {
-                    subject.raise(number, &raised, data, &mut self.renderer, &mut self.rendered);
+                } else if let Some(entity) = self.entities.get(raised.entity_id).filter(|_| raised.to.is_none()) {
+                    entity.raise(number, &raised, data, &mut self.renderer, &mut self.rendered);
                     if kind == b"event" {
+                        let mut occasion =
+                            Occasion::new(entity, &self.position, &self.renderer, &self.rendered, &self.suppression);
+                        occasion.correlation_id = raised.correlation_id.as_deref().or(occasion.correlation_id);
+                        self.tracer.other(&occasion, &raised.event, raised.key.as_deref(), &mut out.traced);
                         self.emit_unless_suppressed(out);
                     }
                 }
@@ -322,6 +359,7 @@ impl Capture {
     }
 
     fn switch(&mut self, routing: Routing) {
+        self.has_hashes |= !routing.routes.is_empty() && routing.columns.iter().any(|it| it.mask == Some(Mask::Hash));
         for table in routing.tables() {
             self.tables.entry(table).and_modify(Table::forget_description);
         }

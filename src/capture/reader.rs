@@ -75,6 +75,7 @@ impl Reader {
                 None => break,
             }
         }
+        self.capture.require_secret()?;
         Ok(captured)
     }
 }

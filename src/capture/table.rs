@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use crate::model::{Column, Micros, Oid, Routing, SECOND, TypeKind, Value};
 use crate::store::Description;
-use crate::view::value::Shapes;
+use crate::view::value::{Shape, Shapes};
 use crate::view::{Change, Layout, Projection};
 use crate::wal::pgoutput::{Relation, Row};
 
@@ -105,8 +105,12 @@ impl Table {
         let base =
             |oid: &Oid| if let Some(&TypeKind::Domain(base)) = description.types.get(oid) { Some(base) } else { None };
         let legal_entity_type = legal_entity.flatten().map(|index| columns[index].type_oid);
+        let mut shape_of = |column: &Column| match (routing.mask_of(&column.name), shapes.of(column.type_oid)) {
+            (Some(mask), shape) => Shape::Masked(mask, shape).into(),
+            (None, shape) => shape,
+        };
         let layout = Layout {
-            columns: columns.iter().map(|column| (column.name.clone(), shapes.of(column.type_oid))).collect(),
+            columns: columns.iter().map(|column| (column.name.clone(), shape_of(column))).collect(),
             pinned: routing.pinned.iter().map(|pinned| (pinned.version, current.pinned(pinned, columns))).collect(),
             current,
             legal_entity,

@@ -11,7 +11,7 @@ use crate::wal::pgoutput::Row;
 impl Capture {
     /// Without a row, the table was truncated.
     pub(super) fn mark_views(&mut self, table: Oid, row: Option<&Row<'_>>, out: &mut Captured) -> Result<()> {
-        for (reading_id, source) in self.entities.views_of(table).filter(|_| !self.suppressed) {
+        for (reading_id, source) in self.entities.views_of(table).filter(|_| !self.suppression.is_for_all) {
             let starts = match row {
                 None => vec![marking::everything()],
                 Some(row) => {
@@ -26,7 +26,7 @@ impl Capture {
                     Arc::new(Cause {
                         transaction: self.transaction.unwrap_or_default(),
                         context: self.renderer.context.clone(),
-                        suppressed_for: self.suppressed_for.clone(),
+                        suppressed_for: self.suppression.endpoints.clone(),
                     })
                 });
                 let (number, cause) = (self.position.control_number, cause.clone());
@@ -40,12 +40,8 @@ impl Capture {
         let Address { entity_id, reading_id } = serde_json::from_str(head)?;
         let entity = self.entities.get(entity_id).filter(|entity| entity.routing.reading_id == Some(reading_id));
         let Some(entity) = entity else { return Ok(()) };
-        let (position, first) = (&mut self.position, out.events.len());
-        let next_number = || {
-            position.control_number = position.control_number.next(position.committed_at);
-            position.control_number
-        };
-        documents::emit(entity, (head, documents), &mut self.renderer, next_number, &mut out.events)?;
+        let first = out.events.len();
+        documents::emit(entity, (head, documents), &mut self.position, &mut self.renderer, &mut self.tracer, out)?;
         entity.lanes().for_each(|lane| _ = self.turn.entry(lane).or_default());
         let in_lanes = out.events[first..].iter().filter(|routed| routed.defect.is_none());
         self.turn.extend(in_lanes.map(|routed| (routed.lane, routed.event.number)));

@@ -8,12 +8,13 @@ use tracing::Level;
 
 use super::backfill::BackfillArguments;
 use super::catalog::Catalog;
-use super::configure::{Activation, LimitCommand, SettingCommand};
+use super::configure::{Activation, Filters, LimitCommand, SettingCommand};
 use super::endpoints::{EndpointCommand, ListenerCommand};
 use super::entities::EntityCommand;
 use super::events::{EventCommand, SubscriptionCommand};
 use super::history::HistoryCommand;
 use super::roles::RoleCommand;
+use super::rows::Trace;
 use super::setup::Answer;
 use super::stored::{BacklogCommand, ErrorsCommand};
 
@@ -88,6 +89,16 @@ pub enum Command {
     },
     /// Print a table's events as JSON lines, without a broker
     Tail { table: String },
+    /// Say what became of a row's changes at each endpoint
+    Trace(Trace),
+    /// Remove a row's values from the events that wait, are logged or are kept
+    Erase {
+        /// schema.table, or an entity's name
+        table: String,
+        /// Its value, or a JSON object as in '{"order_id": 42, "line": 1}'
+        #[arg(allow_negative_numbers = true)]
+        key: String,
+    },
     /// Wait until everything committed so far is delivered
     Wait {
         /// Such as 30s or 5m
@@ -107,15 +118,8 @@ pub enum Command {
     Activate {
         #[command(flatten)]
         activation: Activation,
-        /// Only rows with these values, as in '{"status": "paid"}'
-        #[arg(long, value_name = "JSON")]
-        matching: Option<String>,
-        /// Only updates that change one of these columns
-        #[arg(long, value_name = "COLUMNS")]
-        watch: Option<String>,
-        /// Keep to this version while the table changes
-        #[arg(long)]
-        version: Option<String>,
+        #[command(flatten)]
+        filters: Filters,
     },
     /// Stop sending a table's events to an endpoint
     Deactivate {
@@ -132,6 +136,8 @@ pub enum Command {
         #[arg(long)]
         inactive: bool,
     },
+    /// List the patterns, such as sales.*, that are activated
+    Patterns,
     /// List the events that can be activated, or describe them
     Catalog(Catalog),
     /// Set and list tables' names, legal entity columns and excluded columns
@@ -171,6 +177,9 @@ pub enum Command {
         /// Only show the difference
         #[arg(long)]
         dry_run: bool,
+        /// Only show the difference, and exit 1 if there is any
+        #[arg(long)]
+        check: bool,
         /// Also remove the endpoints, listeners, activations, limits and settings that the file lacks
         #[arg(long)]
         prune: bool,

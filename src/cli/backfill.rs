@@ -14,11 +14,14 @@ use super::{Failure, Outcome, output};
 pub struct BackfillArguments {
     #[command(subcommand)]
     command: Option<BackfillCommand>,
-    /// schema.table, or an entity's name
-    #[arg(required = true)]
+    /// schema.table, an entity's name, or a pattern such as 'sales.*'
+    #[arg(required_unless_present = "all")]
     table: Option<String>,
-    #[arg(required = true)]
+    #[arg(required_unless_present = "all")]
     endpoint: Option<String>,
+    /// Everything that is active for this endpoint, parents before children
+    #[arg(long, value_name = "ENDPOINT", conflicts_with = "table")]
+    all: Option<String>,
     /// Only this legal entity's rows
     #[arg(long)]
     legal_entity: Option<String>,
@@ -43,7 +46,8 @@ enum BackfillCommand {
 }
 
 pub async fn execute(api: &Api, arguments: BackfillArguments) -> Outcome {
-    let BackfillArguments { command, table, endpoint, legal_entity, matching, detach } = arguments;
+    let BackfillArguments { command, table, endpoint, all, legal_entity, matching, detach } = arguments;
+    let (table, endpoint) = if all.is_some() { (Some("*.*".into()), all) } else { (table, endpoint) };
     let (call, done, id) = match command {
         Some(BackfillCommand::List) => return api.list("select * from rowcast.backfills order by id", &[]).await,
         Some(BackfillCommand::Pause { id }) => ("pause", "Paused", id),
@@ -52,12 +56,29 @@ pub async fn execute(api: &Api, arguments: BackfillArguments) -> Outcome {
         None => {
             let given = [&table, &endpoint, &legal_entity, &matching].map(Option::as_deref);
             let id: i64 = api.value("select rowcast.backfill($1, $2, $3, $4::jsonb)", &given).await?;
-            output::say(&format!("Started backfill {id}. The daemon runs it, whether or not this command does."))?;
-            return if detach { Ok(()) } else { follow(api, id).await };
+            let ids =
+                if table.is_some_and(|it| it.contains('*')) { unfinished_through(api, id).await? } else { vec![id] };
+            output::say(&match ids.len() {
+                1 => format!("Started backfill {id}. The daemon runs it, whether or not this command does."),
+                count => format!("Started {count} backfills. The daemon runs them, whether or not this command does."),
+            })?;
+            for id in ids.into_iter().filter(|_| !detach) {
+                follow(api, id).await?;
+            }
+            return Ok(());
         }
     };
     api.call(&format!("select rowcast.{call}_backfill({id})"), &[]).await?;
     Ok(output::say(&format!("{done} backfill {id}."))?)
+}
+
+/// An endpoint's backfills run in turn.
+async fn unfinished_through(api: &Api, last: i64) -> Outcome<Vec<i64>> {
+    let query = format!(
+        "select array(select id from rowcast.backfills where id = {last} or id < {last} and state in ('running', 'queued', 'failing') \
+         and endpoint = (select endpoint from rowcast.backfills where id = {last}) order by id)"
+    );
+    Ok(api.value(&query, &[]).await?)
 }
 
 #[derive(Deserialize)]

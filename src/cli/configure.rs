@@ -7,7 +7,7 @@ use super::{Outcome, output};
 
 #[derive(Args)]
 pub struct Activation {
-    /// schema.table, or an entity's name
+    /// schema.table, an entity's name, or a pattern such as 'sales.*'
     pub table: String,
     pub endpoint: String,
     /// Some of its events, such as created,deleted; by default all
@@ -19,8 +19,27 @@ pub struct Activation {
 }
 
 #[derive(Args)]
+pub struct Filters {
+    /// Only rows with these values, as in '{"status": "paid"}'; a list means any of them
+    #[arg(long, value_name = "JSON")]
+    matching: Option<String>,
+    /// Only updates of rows that had these values
+    #[arg(long, value_name = "JSON")]
+    matching_before: Option<String>,
+    /// Only updates that change one of these columns
+    #[arg(long, value_name = "COLUMNS")]
+    watch: Option<String>,
+    /// Keep to this version while the table changes
+    #[arg(long)]
+    version: Option<String>,
+    /// Not these tables of a pattern, as in 'sales.tmp_*,sales.log'
+    #[arg(long, value_name = "PATTERNS")]
+    excluding: Option<String>,
+}
+
+#[derive(Args)]
 pub struct Scope {
-    /// Only this entity
+    /// Only this entity; for a limit, also each that matches a pattern
     #[arg(long)]
     pub entity: Option<String>,
     /// Only this endpoint
@@ -72,10 +91,12 @@ pub enum SettingCommand {
     List,
 }
 
-pub async fn activate(api: &Api, activation: Activation, [matching, watch, version]: [Option<String>; 3]) -> Outcome {
+pub async fn activate(api: &Api, activation: Activation, filters: Filters) -> Outcome {
+    let Filters { matching, matching_before, watch, version, excluding } = filters;
     let Activation { table, endpoint, events, legal_entity } = activation;
-    let call = "select rowcast.activate($1, $2, rowcast._list($3), $4, $5::jsonb, rowcast._list($6), $7)";
-    let optional = [&events, &legal_entity, &matching, &watch, &version].map(Option::as_deref);
+    let call = "select rowcast.activate($1, $2, rowcast._list($3), $4, $5::jsonb, rowcast._list($6), $7, $8::jsonb, rowcast._list($9))";
+    let optional =
+        [&events, &legal_entity, &matching, &watch, &version, &matching_before, &excluding].map(Option::as_deref);
     api.call(call, &[&[Some(&*table), Some(&*endpoint)], &optional[..]].concat()).await?;
     Ok(output::say(&format!("Activated {table} for {endpoint}."))?)
 }

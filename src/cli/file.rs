@@ -10,7 +10,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::api::Api;
-use super::{Failure, Outcome, output};
+use super::{Failure, Outcome, output, variables};
 use crate::postgres::{Error, ServerError};
 
 const MOST_BYTES: u64 = 32 << 20;
@@ -21,10 +21,11 @@ pub async fn export(api: &Api) -> Outcome {
         return Ok(output::say(&json)?);
     }
     let text = toml::to_string(&serde_json::from_str::<toml::Table>(&json)?).map_err(io::Error::other)?;
-    Ok(io::stdout().write_all(text.as_bytes())?)
+    Ok(io::stdout().write_all(variables::escape(&text).as_bytes())?)
 }
 
-pub async fn apply(api: &Api, path: &Path, prune: bool, dry_run: bool) -> Outcome {
+/// Returns the number of changes.
+pub async fn apply(api: &Api, path: &Path, prune: bool, dry_run: bool) -> Outcome<usize> {
     let name = path.display();
     let text = read(path).map_err(|error| Failure::Message(format!("cannot read {name}: {error}")))?;
     // Only the line's number, because the line may hold a password.
@@ -33,28 +34,32 @@ pub async fn apply(api: &Api, path: &Path, prune: bool, dry_run: bool) -> Outcom
             .map(|offset| format!(", line {}", 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()));
         Failure::Message(format!("{name}{}: {cause}\n  Nothing was changed.", line.unwrap_or_default()))
     };
-    let config: toml::Table = toml::from_str(&text)
-        .map_err(|error: toml::de::Error| mistake(error.span().map(|span| span.start), error.message()))?;
+    let malformed = |error: toml::de::Error| mistake(error.span().map(|span| span.start), error.message());
+    let mut root = DeTable::parse(&text).map_err(malformed)?;
+    variables::fill_table(root.get_mut()).map_err(|(offset, cause)| mistake(Some(offset), &cause))?;
+    let config = toml::Table::deserialize(toml::Deserializer::from(root.clone())).map_err(malformed)?;
     let call = format!("select * from rowcast.apply($1::jsonb, {prune}, {dry_run})");
     let changes = api.objects(&call, &[Some(&serde_json::to_string(&config)?)]).await.map_err(|error| match error {
         Error::Server(mut error) => {
             let path = error.detail.take().and_then(|path| serde_json::from_str::<Vec<Value>>(&path).ok());
             error.hint.take_if(|hint| hint.is_empty());
-            mistake(path.and_then(|path| locate(&text, &path, &error)), &error.to_string())
+            mistake(path.and_then(|path| locate(root.into_inner(), &path, &error)), &error.to_string())
         }
         other => other.into(),
     })?;
     if api.json {
-        return Ok(output::json(&changes)?);
+        output::json(&changes)?;
+        return Ok(changes.len());
     }
     for change in &changes {
         output::say(&serde_json::from_str::<Change>(change.get())?.line().replace(char::is_control, " "))?;
     }
-    Ok(output::say(&match changes.len() {
+    output::say(&match changes.len() {
         0 => "Nothing to change.".into(),
         count if dry_run => format!("Changes that would be made: {count}"),
         count => format!("Changes made: {count}"),
-    })?)
+    })?;
+    Ok(changes.len())
 }
 
 fn read(path: &Path) -> io::Result<String> {
@@ -67,8 +72,8 @@ fn read(path: &Path) -> io::Result<String> {
 }
 
 /// Where the section at `path` is; or better, the key in it that the error names, by itself or by its value.
-fn locate(text: &str, path: &[Value], error: &ServerError) -> Option<usize> {
-    let root = Spanned::new(0..0, DeValue::Table(DeTable::parse(text).ok()?.into_inner()));
+fn locate(root: DeTable<'_>, path: &[Value], error: &ServerError) -> Option<usize> {
+    let root = Spanned::new(0..0, DeValue::Table(root));
     let section = path.iter().try_fold(&root, |parent, step| match step {
         Value::String(key) => parent.get_ref().get(key.as_str()),
         index => parent.get_ref().get(index.as_u64()? as usize),

@@ -92,6 +92,7 @@ struct Progress {
     /// That are marked and not read yet. `None` if no view is active.
     documents: Option<u64>,
     waiting: u64,
+    redactions: u64,
     failed: u64,
 }
 
@@ -115,9 +116,10 @@ pub async fn wait(api: &Api, timeout: SignedDuration) -> Outcome {
         let (left, state) = match progress.through {
             None => (progress.unread_bytes, format!("{} of WAL to read", HumanBytes(progress.unread_bytes))),
             Some(_) if let Some(documents) = documents => (documents, format!("{documents} documents to read")),
+            Some(_) if progress.waiting == 0 => (progress.redactions, "stored events to rewrite".into()),
             Some(_) => (progress.waiting, format!("{} events waiting", progress.waiting)),
         };
-        if progress.through.is_some() && documents.is_none() && progress.waiting == 0 {
+        if progress.through.is_some() && documents.is_none() && progress.waiting + progress.redactions == 0 {
             bar.finish_and_clear();
             return match progress.failed {
                 0 => Ok(output::say("Everything is delivered.")?),

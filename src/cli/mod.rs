@@ -14,9 +14,11 @@ mod inspect;
 mod logging;
 mod output;
 mod roles;
+mod rows;
 mod setup;
 mod stored;
 mod tail;
+mod variables;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -55,7 +57,7 @@ impl From<ReadError> for Failure {
     fn from(error: ReadError) -> Self {
         match error {
             ReadError::Postgres(error) => Self::Postgres(error),
-            gap => Self::Message(gap.to_string()),
+            other => Self::Message(other.to_string()),
         }
     }
 }
@@ -140,7 +142,10 @@ async fn execute(Arguments { database, json, command, .. }: Arguments) -> Outcom
         Command::Recover { answer, above, backfill } => setup::recover(&api().await?, &answer, above, backfill).await,
         Command::Backfill(arguments) => backfill::execute(&api().await?, arguments).await,
         Command::Export => file::export(&api().await?).await,
-        Command::Apply { file, dry_run, prune } => file::apply(&api().await?, &file, prune, dry_run).await,
+        Command::Apply { file, dry_run, check, prune } => {
+            let changes = file::apply(&api().await?, &file, prune, dry_run || check).await?;
+            if check && changes > 0 { Err(Failure::Unhealthy) } else { Ok(()) }
+        }
         Command::Console { port } => {
             let (stop, console) = (Stop::on_signal()?, Console::open(settings()?, port).await?);
             output::say(&console.url)?;
@@ -148,6 +153,8 @@ async fn execute(Arguments { database, json, command, .. }: Arguments) -> Outcom
             Ok(stop.interrupts(console.serve()).await.unwrap_or(Ok(()))?)
         }
         Command::Tail { table } => tail::tail(&settings()?, &table).await,
+        Command::Trace(arguments) => rows::trace(&api().await?, arguments).await,
+        Command::Erase { table, key } => rows::erase(&api().await?, &table, &key).await,
         Command::Status => inspect::status(&api().await?).await,
         Command::Wait { timeout } => inspect::wait(&api().await?, timeout).await,
         Command::Lanes => api().await?.list("select * from rowcast.lanes order by endpoint, entity", &[]).await,
@@ -156,9 +163,7 @@ async fn execute(Arguments { database, json, command, .. }: Arguments) -> Outcom
         Command::Endpoint(command) => endpoints::endpoint(&api().await?, command).await,
         Command::Listener(command) => endpoints::listener(&api().await?, command).await,
         Command::History(command) => history::history(&api().await?, command).await,
-        Command::Activate { activation, matching, watch, version } => {
-            configure::activate(&api().await?, activation, [matching, watch, version]).await
-        }
+        Command::Activate { activation, filters } => configure::activate(&api().await?, activation, filters).await,
         Command::Deactivate { activation, remove } => configure::deactivate(&api().await?, activation, remove).await,
         Command::Activations { active, inactive } => {
             let query = format!(
@@ -166,6 +171,7 @@ async fn execute(Arguments { database, json, command, .. }: Arguments) -> Outcom
             );
             api().await?.list(&query, &[]).await
         }
+        Command::Patterns => api().await?.list("select * from rowcast.patterns order by 1, 2", &[]).await,
         Command::Catalog(arguments) => catalog::catalog(&api().await?, arguments).await,
         Command::Entity(command) => entities::entity(&api().await?, command).await,
         Command::Event(command) => events::event(&api().await?, command).await,

@@ -4,21 +4,40 @@ use clap::{Args, Subcommand};
 
 use super::api::Api;
 use super::configure::Scope;
+use super::rows::shown_key;
 use super::{Outcome, output};
 
-const IN_SCOPE: &str = "($1 is null or entity = (select rowcast._entity_name($1))) and ($2 is null or endpoint = $2)";
+const FOUND: &str = "($1 is null or entity = (select rowcast._entity_name($1))) and ($2 is null or endpoint = $2) \
+    and ($3 is null or rowcast._has_key(key, $3::jsonb))";
+
+#[derive(Args)]
+pub struct Search {
+    #[command(flatten)]
+    scope: Scope,
+    /// Only this row's: its key's value, or a JSON object
+    #[arg(long, allow_negative_numbers = true)]
+    key: Option<String>,
+}
+
+impl Search {
+    /// Those of `FOUND`.
+    async fn arguments(&self, api: &Api) -> Outcome<[Option<String>; 3]> {
+        let Self { scope: Scope { entity, endpoint }, key } = self;
+        Ok([entity.clone(), endpoint.clone(), shown_key(api, entity.as_deref(), key.as_deref()).await?])
+    }
+}
 
 #[derive(Subcommand)]
 pub enum BacklogCommand {
     /// List waiting events, oldest first in each lane
     List {
         #[command(flatten)]
-        scope: Scope,
+        search: Search,
         #[arg(long, default_value_t = 100)]
         limit: u32,
     },
     /// Print waiting events as JSON lines
-    Download(Scope),
+    Download(Search),
     /// Lose an endpoint's waiting events
     Discard {
         endpoint: String,
@@ -33,7 +52,7 @@ pub struct ErrorFilter {
     /// Only these entries
     pub ids: Vec<i64>,
     #[command(flatten)]
-    pub scope: Scope,
+    pub search: Search,
     /// Only this event, such as sales.orders.created
     #[arg(long)]
     pub event: Option<String>,
@@ -43,7 +62,7 @@ pub struct ErrorFilter {
 }
 
 #[derive(Args)]
-#[command(group(clap::ArgGroup::new("which").required(true).multiple(true).args(["all", "ids", "entity", "endpoint", "event", "cause"])))]
+#[command(group(clap::ArgGroup::new("which").required(true).multiple(true).args(["all", "ids", "entity", "endpoint", "key", "event", "cause"])))]
 pub struct ErrorChoice {
     #[command(flatten)]
     pub filter: ErrorFilter,
@@ -79,18 +98,15 @@ pub enum ErrorsCommand {
 
 pub async fn backlog(api: &Api, command: BacklogCommand) -> Outcome {
     match command {
-        BacklogCommand::List { scope: Scope { entity, endpoint }, limit } => {
+        BacklogCommand::List { search, limit } => {
             let query = format!(
-                "select endpoint, control_number, event, legal_entity, stored_at from rowcast.backlog where {IN_SCOPE} limit {limit}"
+                "select endpoint, control_number, event, legal_entity, stored_at from rowcast.backlog where {FOUND} limit {limit}"
             );
-            api.list(&query, &[entity.as_deref(), endpoint.as_deref()]).await
+            api.list(&query, &search.arguments(api).await?.each_ref().map(Option::as_deref)).await
         }
-        BacklogCommand::Download(Scope { entity, endpoint }) => {
-            api.download(
-                &format!("select payload::text from rowcast.backlog where {IN_SCOPE}"),
-                &[entity.as_deref(), endpoint.as_deref()],
-            )
-            .await
+        BacklogCommand::Download(search) => {
+            let query = format!("select payload::text from rowcast.backlog where {FOUND}");
+            api.download(&query, &search.arguments(api).await?.each_ref().map(Option::as_deref)).await
         }
         BacklogCommand::Discard { endpoint, entity } => {
             let discarded = api
@@ -103,8 +119,8 @@ pub async fn backlog(api: &Api, command: BacklogCommand) -> Outcome {
 
 pub async fn errors(api: &Api, command: ErrorsCommand) -> Outcome {
     let chosen = format!(
-        "from rowcast.errors where {IN_SCOPE} and ($3 is null or event = $3) and rowcast._mentions($4, cause) \
-         and ($5 = '' or id = any (string_to_array($5, ',')::bigint[])) order by id"
+        "from rowcast.errors where {FOUND} and ($4 is null or event = $4) and rowcast._mentions($5, cause) \
+         and ($6 = '' or id = any (string_to_array($6, ',')::bigint[])) order by id"
     );
     let (filter, to) = match &command {
         ErrorsCommand::Show { id } => {
@@ -116,10 +132,11 @@ pub async fn errors(api: &Api, command: ErrorsCommand) -> Outcome {
         ErrorsCommand::Resend { choice, to } => (&choice.filter, to.as_deref()),
         ErrorsCommand::Discard(choice) => (&choice.filter, None),
     };
-    let ErrorFilter { ids, scope, event, cause } = filter;
+    let ErrorFilter { ids, search, event, cause } = filter;
+    let [entity, endpoint, key] = search.arguments(api).await?;
     let ids = ids.iter().map(i64::to_string).collect::<Vec<_>>().join(",");
     let arguments =
-        [scope.entity.as_deref(), scope.endpoint.as_deref(), event.as_deref(), cause.as_deref(), Some(&ids), to];
+        [entity.as_deref(), endpoint.as_deref(), key.as_deref(), event.as_deref(), cause.as_deref(), Some(&ids), to];
     let (done, call) = match command {
         ErrorsCommand::List { limit, .. } => {
             let columns =
@@ -127,7 +144,7 @@ pub async fn errors(api: &Api, command: ErrorsCommand) -> Outcome {
             return api.list(&format!("select {columns} {chosen} limit {limit}"), &arguments).await;
         }
         ErrorsCommand::Resend { .. } => {
-            ("queued to be resent", format!("select rowcast.resend(array(select id {chosen}), $6)"))
+            ("queued to be resent", format!("select rowcast.resend(array(select id {chosen}), $7)"))
         }
         ErrorsCommand::Discard(_) => ("discarded", format!("select rowcast.discard(array(select id {chosen}))")),
         _ => return api.download(&format!("select payload::text {chosen}"), &arguments).await,

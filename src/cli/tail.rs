@@ -10,6 +10,7 @@ use tokio_postgres::types::Type;
 use super::{Outcome, output, setup};
 use crate::capture::{Capture, Reader};
 use crate::daemon::Stop;
+use crate::endpoint::secrets;
 use crate::model::{Lsn, Routing};
 use crate::postgres::{Error, Settings};
 use crate::read::{Caller, Documents};
@@ -48,6 +49,7 @@ async fn follow(store: Arc<Store>, table: &str) -> Outcome {
     let stream = connection.stream(&slot, install::PUBLICATION, Lsn::default(), position).await?;
     output::note(&format!("Following {}. Press Ctrl-C to stop.", routing.name));
 
+    secrets::load_mask().await;
     let mut reader = Reader {
         stream,
         capture: Capture::of_one(routing, events, private_tables),

@@ -17,7 +17,7 @@ const ACTIONS: [(&str, &str, &str); 23] = [
     ),
     (
         "reactivate",
-        "activate(entity, endpoint, array[{word}], legal_entity, matching, watch::text[], version) from rowcast.activations \
+        "activate(entity, endpoint, array[{word}], legal_entity, matching, watch::text[], version, matching_before) from rowcast.activations \
          where (event, endpoint, legal_entity) is not distinct from (concat({entity}, '.', {word}), {endpoint}, {legal_entity})",
         "Activated.",
     ),

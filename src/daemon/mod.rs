@@ -20,6 +20,7 @@ use self::service::Service;
 pub use self::service::Stop;
 use self::term::Term;
 use crate::capture::ReadError;
+use crate::endpoint::secrets;
 use crate::inbound::Listeners;
 use crate::metrics::Metrics;
 use crate::postgres::{self, Settings, within};
@@ -112,6 +113,7 @@ impl Daemon {
         check().await?;
         within(CHECK_LIMIT, install::preflight(&store.session)).await?;
         self.settings_have_worked = true;
+        secrets::load_mask().await;
         store.prepare_to_lead().await?;
         while !store.try_to_lead().await? {
             self.listeners.configure(&[]);

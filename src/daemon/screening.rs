@@ -3,10 +3,12 @@
 //! Invariant: a redaction begins only once nothing can be stored behind it unscreened. Saves are screened as they are
 //! taken, so that leaves the events that were already on their way to history.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use crate::delivery::Scheduler;
-use crate::model::{EndpointId, MILLISECOND, Micros, RequestId, SECOND};
-use crate::store::{Config, Rights, Save};
-use crate::view::Screen;
+use crate::model::{EndpointId, ErasureId, ErasurePlace, MILLISECOND, Micros, RequestId, SECOND};
+use crate::store::{Config, KeyLookup, Rights, Save};
+use crate::view::{Erased, Erasure, Screen, mask};
 
 #[derive(Default)]
 pub struct Screening {
@@ -15,6 +17,11 @@ pub struct Screening {
     redaction: Option<RequestId>,
     /// How many events each history endpoint had been sent when that was first seen.
     sent_before: Vec<(EndpointId, usize)>,
+    /// Also those that the store is done with, while a lane may have events in hand that it loaded before.
+    erasures: BTreeMap<ErasureId, Erasure>,
+    /// For the next save.
+    reached: Vec<ErasurePlace>,
+    hashed_keys: Vec<KeyLookup>,
 }
 
 impl Screening {
@@ -25,6 +32,11 @@ impl Screening {
 
     pub fn configure(&mut self, config: &Config, scheduler: &Scheduler, now: Micros) {
         self.screen.set_concealed(config.concealed.clone());
+        self.configure_erasures(&config.erasures, scheduler);
+        let hashed = |KeyLookup { id, key }: &KeyLookup| {
+            Some(KeyLookup { id: *id, key: key.iter().map(|text| mask::hash(text)).collect::<Option<_>>()? })
+        };
+        self.hashed_keys = config.key_lookups.iter().filter_map(hashed).collect();
         if let Some(Rights { revoked, took }) = &config.rights {
             self.screen.set_revoked(revoked);
             // A quick check is made every time, and a slow one for a small share of it.
@@ -37,8 +49,34 @@ impl Screening {
         }
     }
 
+    fn configure_erasures(&mut self, listed: &[Erasure], scheduler: &Scheduler) {
+        let known = self.erasures.len();
+        listed.iter().for_each(|erasure| _ = self.erasures.entry(erasure.id).or_insert_with(|| erasure.clone()));
+        let with_new = self.erasures.len();
+        let listed: BTreeSet<_> = listed.iter().map(|erasure| erasure.id).collect();
+        self.erasures.retain(|id, Erasure { entity_id, through, .. }| {
+            listed.contains(id) || through.is_some_and(|through| scheduler.may_hold(*entity_id, through))
+        });
+        if known != with_new || with_new != self.erasures.len() {
+            self.screen.set_erased(Erased::of(self.erasures.values()));
+        }
+    }
+
+    /// Must come before any event that follows these in the stream.
+    pub fn note_reached(&mut self, places: &[ErasurePlace]) {
+        if places.is_empty() {
+            return;
+        }
+        for place in places {
+            self.erasures.entry(place.id).and_modify(|erasure| erasure.through = Some(place.through));
+        }
+        self.reached.extend(places);
+        self.screen.set_erased(Erased::of(self.erasures.values()));
+    }
+
     /// An event that cannot be read is stored as it is, and withheld when its turn comes.
-    pub fn conceal(&self, save: &mut Save) {
+    pub fn complete(&mut self, save: &mut Save) {
+        (save.erasures, save.hashed_keys) = (std::mem::take(&mut self.reached), std::mem::take(&mut self.hashed_keys));
         let waiting = (save.batches.iter_mut()).flat_map(|it| it.events.iter_mut().zip(std::iter::repeat(it.lane)));
         let merged = (save.merges.iter_mut()).flat_map(|it| it.events.iter_mut().zip(std::iter::repeat(it.lane)));
         for (event, lane) in waiting.chain(merged).chain(save.failures.iter_mut().map(|it| (&mut it.event, it.lane))) {

@@ -25,10 +25,13 @@ use crate::model::{Captured, EndpointId, Lsn, MILLISECOND, Micros, SECOND};
 use crate::postgres::{self, within};
 use crate::read::{Backfills, Caller, Documents};
 use crate::store::{Config, Save, Snapshot, Store, install};
+use crate::view::mask;
 use crate::wal::Connection;
 use crate::wal::charset::Charset;
 
 const SAVE_INTERVAL: Micros = 200 * MILLISECOND;
+/// Each lane that has moved costs a save a row, so with hundreds of them saves come less often.
+const REST_PER_LANE: Micros = MILLISECOND;
 const CONFIG_INTERVAL: Micros = 500 * MILLISECOND;
 /// Leaves room for other calls when notifications come in a flood.
 const CONFIG_GAP: Micros = 10 * MILLISECOND;
@@ -37,7 +40,7 @@ const START_LIMIT: Duration = Duration::from_secs(30);
 const STOP_LIMIT: Duration = Duration::from_secs(4);
 
 enum Done {
-    Saved(Option<Lsn>),
+    Saved { checkpoint: Option<Lsn>, lanes: usize },
     Configured(Box<Config>),
     Loaded(Loaded),
     KeptUp(Round),
@@ -57,7 +60,8 @@ pub struct Term<'a> {
     backfills: Backfills,
     documents: Documents,
     threads: usize,
-    /// The number of threads has changed, which takes a new term.
+    traces: bool,
+    /// One of those two has changed, which takes a new term.
     is_outdated: bool,
     call: Option<BoxFuture<'static, postgres::Result<Done>>>,
     acknowledger: Acknowledger,
@@ -82,10 +86,11 @@ impl<'a> Term<'a> {
         let connection = Connection::beside(&store.session, charset.clone()).await?;
         let stream = connection.stream(&resume.slot, install::PUBLICATION, resume.checkpoint.lsn, position);
         let stream = within(START_LIMIT, stream).await?;
-        let capture = Capture::new(resume.checkpoint, resume.private_tables, resume.routings);
+        let mut capture = Capture::new(resume.checkpoint, resume.private_tables, resume.routings);
         let (sender, reads) = mpsc::channel(1);
         // Asked again now that the slot is ours, so that nothing can move it after the check.
         let config = store.config(true).await?;
+        capture.trace_after(config.traces.then_some(resume.traced_through));
         let (backfills, offers) = Backfills::new(store.clone(), charset);
         let mut term = Self {
             store: store.clone(),
@@ -101,6 +106,7 @@ impl<'a> Term<'a> {
             backfills,
             documents: Documents::new(store.clone(), Caller::Daemon),
             threads: config.threads,
+            traces: config.traces,
             is_outdated: false,
             call: None,
             acknowledger: Acknowledger::default(),
@@ -134,6 +140,7 @@ impl<'a> Term<'a> {
             if let Some(mut read) = self.held.take_if(is_covered) {
                 self.backfills.emitted(&read.chunks);
                 self.documents.accept(&mut read);
+                self.screening.note_reached(&read.erasures);
                 self.scheduler.accept(read, now);
             }
             self.backfills.pace(|lane, number| self.scheduler.is_past(lane, number));
@@ -198,7 +205,7 @@ impl<'a> Term<'a> {
     }
 
     fn completed(&mut self, mut save: Save) -> Save {
-        self.screening.conceal(&mut save);
+        self.screening.complete(&mut save);
         save.health.extend(self.listeners.take_health());
         save
     }
@@ -261,7 +268,7 @@ impl<'a> Term<'a> {
             let save = self.scheduler.take_save(now);
             let save = self.completed(save);
             if !save.is_empty() {
-                let done = Done::Saved(save.checkpoint.map(|at| at.lsn));
+                let done = Done::Saved { checkpoint: save.checkpoint.map(|at| at.lsn), lanes: save.lanes.len() };
                 return Some(async move { store.save(save).await.map(|()| done) }.boxed());
             }
         }
@@ -272,10 +279,10 @@ impl<'a> Term<'a> {
     fn finish_call(&mut self, done: postgres::Result<Done>, service: &mut Service) -> Result<()> {
         self.call = None;
         match done? {
-            Done::Saved(checkpoint) => {
+            Done::Saved { checkpoint, lanes } => {
                 checkpoint.into_iter().for_each(|lsn| self.acknowledger.committed(lsn));
                 // Counted from the end, or slow saves would leave no time to read the backlog.
-                self.save_at = self.now() + SAVE_INTERVAL;
+                self.save_at = self.now() + (lanes as Micros * REST_PER_LANE).clamp(SAVE_INTERVAL, SECOND);
             }
             Done::Loaded(loaded) => self.scheduler.load(loaded),
             Done::KeptUp(round) => self.upkeep.finish(round, self.now()),
@@ -292,8 +299,9 @@ impl<'a> Term<'a> {
         if let Some(reason) = &config.stop_reason {
             return Err(Error::Stopped(reason.clone()));
         }
+        mask::require_secret(config.concealed.masks()).map_err(ReadError::from)?;
         (self.configured_at, self.config_snapshot) = (self.now(), config.snapshot.clone());
-        self.is_outdated |= config.threads != self.threads;
+        self.is_outdated |= (config.threads, config.traces) != (self.threads, self.traces);
         self.scheduler.configure(config, self.now());
         self.screening.configure(config, &self.scheduler, self.configured_at);
         self.senders.configure(&config.endpoints, &config.layouts);

@@ -14,7 +14,7 @@ mod local;
 mod message;
 pub(crate) mod net;
 mod refused_keys;
-mod secrets;
+pub(crate) mod secrets;
 mod stream;
 pub(crate) mod supervisor;
 

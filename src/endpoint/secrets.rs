@@ -10,6 +10,7 @@ use secrecy::ExposeSecret;
 use super::Fault;
 use crate::blocking;
 use crate::model::{Destination, Secret};
+use crate::view::mask;
 
 const REFERENCE: &str = "{secret.";
 
@@ -89,6 +90,13 @@ impl Secrets {
 
 pub fn decoded(escaped: &str) -> String {
     percent_decode_str(escaped).decode_utf8_lossy().into_owned()
+}
+
+/// Whoever then needs it and lacks it says so.
+pub async fn load_mask() {
+    if let Ok(secret) = named("mask").await {
+        mask::set_secret(secret.0.expose_secret());
+    }
 }
 
 async fn named(name: &str) -> Result<Secret, Fault> {

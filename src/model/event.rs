@@ -60,6 +60,7 @@ pub enum Part {
     Before,
     Changed,
     Unavailable,
+    Masked,
     /// Always the last field.
     Subscriptions,
 }
@@ -141,6 +142,7 @@ struct Body<'a> {
     before: Option<&'a RawValue>,
     changed: Option<&'a RawValue>,
     unavailable: Option<&'a RawValue>,
+    masked: Option<&'a RawValue>,
     subscriptions: Option<&'a RawValue>,
 }
 
@@ -161,6 +163,7 @@ impl Event {
             (Part::Before, read.before),
             (Part::Changed, read.changed),
             (Part::Unavailable, read.unavailable),
+            (Part::Masked, read.masked),
             (Part::Subscriptions, read.subscriptions),
         ] {
             if let Some(json) = value.map(RawValue::get) {

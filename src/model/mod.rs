@@ -4,6 +4,7 @@ mod event;
 mod mark;
 mod routing;
 mod row;
+mod trace;
 
 use std::fmt;
 use std::str::FromStr;
@@ -16,6 +17,7 @@ pub use self::event::*;
 pub use self::mark::*;
 pub use self::routing::*;
 pub use self::row::*;
+pub use self::trace::*;
 
 /// A time since the Unix epoch, or a duration, in microseconds.
 pub type Micros = i64;
@@ -41,6 +43,7 @@ identifiers! {
     ErrorId,
     RequestId,
     BackfillId,
+    ErasureId,
     /// What is known of a view's documents since it was activated, or since a tail began.
     ReadingId,
     /// Stands for a key. The error log keeps it, so it is the same in every release.
@@ -103,6 +106,14 @@ pub struct Boundary {
     pub committed_at: Micros,
 }
 
+impl Boundary {
+    /// For the next change of the transaction that it is moving through.
+    pub fn take_number(&mut self) -> ControlNumber {
+        self.control_number = self.control_number.next(self.committed_at);
+        self.control_number
+    }
+}
+
 /// The events of one entity to one endpoint: the unit of order, limits and waiting.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct LaneId {
@@ -152,12 +163,21 @@ pub struct Captured {
     pub mark: Option<ControlNumber>,
     pub dirty: Vec<DirtyMark>,
     pub turns: Vec<Turn>,
+    pub erasures: Vec<ErasurePlace>,
+    pub traced: Vec<Traced>,
+}
+
+/// The last number of the transaction that made an erasure.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct ErasurePlace {
+    pub id: ErasureId,
+    pub through: ControlNumber,
 }
 
 impl Captured {
-    /// Whether there is nothing in it to send or to read.
+    /// Whether there is nothing in it to send, to read or to trace.
     pub fn is_idle(&self) -> bool {
-        self.events.is_empty() && self.dirty.is_empty() && self.turns.is_empty()
+        self.events.is_empty() && self.dirty.is_empty() && self.turns.is_empty() && self.traced.is_empty()
     }
 }
 

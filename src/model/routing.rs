@@ -28,6 +28,8 @@ pub struct Routing {
     pub key: Vec<String>,
     pub key_is_deferrable: bool,
     pub columns: Vec<KnownColumn>,
+    /// A column that is not among those is private.
+    pub has_allow_list: bool,
     pub legal_entity_column: Option<String>,
     pub numbers_as_strings: bool,
     pub skip_unchanged: bool,
@@ -66,6 +68,10 @@ impl Way {
 }
 
 impl Routing {
+    pub fn mask_of(&self, column: &str) -> Option<Mask> {
+        self.columns.iter().find(|known| known.mask.is_some() && known.name == column)?.mask
+    }
+
     pub fn tables(&self) -> impl Iterator<Item = Oid> {
         self.table.iter().chain(&self.inheritors).copied()
     }
@@ -78,6 +84,21 @@ pub struct KnownColumn {
     pub type_oid: Oid,
     pub generated: bool,
     pub excluded: bool,
+    pub mask: Option<Mask>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mask {
+    Hash,
+    Last4,
+    Redact,
+}
+
+impl Mask {
+    pub fn word(self) -> &'static str {
+        ["hash", "last4", "redact"][self as usize]
+    }
 }
 
 #[derive(Debug, Deserialize)]
@@ -103,6 +124,8 @@ pub struct Route {
     pub legal_entity: Option<LegalEntity>,
     pub version: Option<u32>,
     pub conditions: Box<[Condition]>,
+    /// On an update's old row.
+    pub conditions_before: Box<[Condition]>,
     pub watch: Box<[String]>,
     /// The deferred subscriptions that it serves.
     pub subscriptions: Box<[i64]>,
@@ -145,6 +168,16 @@ pub enum Folding {
 }
 
 impl Folding {
+    /// The one text of all that are equal, as PostgreSQL writes them.
+    pub fn fold(self, text: &str) -> String {
+        match self {
+            Self::Spaces => text.trim_end_matches(' ').into(),
+            Self::Case => text.to_lowercase(),
+            Self::Zeros if text.contains('.') => text.trim_end_matches('0').trim_end_matches('.').into(),
+            Self::Zeros => text.into(),
+        }
+    }
+
     pub fn equates(self, one: &str, other: &str) -> bool {
         one == other
             || match self {
@@ -159,6 +192,8 @@ impl Folding {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Condition {
+    /// A filter holds if all the conditions of any one alternative do. Those of one are adjacent.
+    pub alternative: u32,
     pub column: String,
     pub negated: bool,
     pub null: bool,

@@ -10,12 +10,12 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
-use super::{Backfill, Discard, HeldLane, Limit, Snapshot};
+use super::{Backfill, Discard, HeldLane, KeyLookup, Limit, Snapshot};
 use crate::format::Layouts;
 use crate::model::{
     BackfillId, Destination, EndpointId, EntityId, LaneId, LimitId, Lsn, Micros, ReadingId, RequestId, SECOND,
 };
-use crate::view::{Concealed, Revocation};
+use crate::view::{Concealed, Erasure, Revocation};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(from = "Undecoded")]
@@ -28,6 +28,7 @@ pub struct Config {
     pub replicated_lsn: Option<Lsn>,
     pub storage_left: i64,
     pub threads: usize,
+    pub traces: bool,
     pub endpoints: Vec<EndpointRecord>,
     pub listeners: Vec<ListenerRecord>,
     pub limits: Vec<Limit>,
@@ -47,6 +48,8 @@ pub struct Config {
     /// Those that have stored keys or marks.
     pub dirty_readings: Vec<ReadingId>,
     pub concealed: Arc<Concealed>,
+    pub erasures: Vec<Erasure>,
+    pub key_lookups: Vec<KeyLookup>,
     /// Changes with the layouts. `None` while no format needs them.
     pub layouts_stamp: Option<String>,
     pub layouts: Arc<Layouts>,
@@ -92,6 +95,7 @@ struct Undecoded {
     replicated_lsn: Option<Lsn>,
     storage_left: i64,
     threads: usize,
+    traces: bool,
     endpoints: Vec<Box<RawValue>>,
     limits: Vec<Box<RawValue>>,
     discards: Vec<Discard>,
@@ -105,6 +109,8 @@ struct Undecoded {
     backfills: Vec<Box<RawValue>>,
     dirty_readings: Vec<ReadingId>,
     concealed: Arc<Concealed>,
+    erasures: Vec<Erasure>,
+    key_lookups: Vec<KeyLookup>,
     layouts_stamp: Option<String>,
     redaction: Option<RequestId>,
     rights: Option<Rights>,
@@ -119,6 +125,7 @@ impl From<Undecoded> for Config {
             replicated_lsn: given.replicated_lsn,
             storage_left: given.storage_left,
             threads: given.threads,
+            traces: given.traces,
             discards: given.discards,
             retries_due: given.retries_due,
             held_keys: given.held_keys,
@@ -129,6 +136,8 @@ impl From<Undecoded> for Config {
             cut_off: given.cut_off,
             dirty_readings: given.dirty_readings,
             concealed: given.concealed,
+            erasures: given.erasures,
+            key_lookups: given.key_lookups,
             layouts_stamp: given.layouts_stamp,
             redaction: given.redaction,
             rights: given.rights,
@@ -234,8 +243,8 @@ mod tests {
         let config: Config = serde_json::from_str(
             r#"{"snapshot": {"next": 1, "running": []}, "flushed_lsn": "0/0", "storage_left": 1, "threads": 1,
                 "concealed": {}, "endpoints": [], "discards": [], "retries_due": [], "held_keys": [], "cut_off": [],
-                "paused_lanes": [], "merged_lanes": [], "retrying": [], "has_scheduled_due": false,
-                "backfills": [], "dirty_readings": [], "limits": [
+                "paused_lanes": [], "merged_lanes": [], "retrying": [], "has_scheduled_due": false, "traces": true,
+                "backfills": [], "dirty_readings": [], "erasures": [], "key_lookups": [], "limits": [
                 {"id": 1, "entity_id": 7, "events": 1e400, "per": 1, "delays": true, "description": ""},
                 {"id": 2, "events": 1e400, "per": 1, "delays": false, "description": ""},
                 {"id": 3, "events": 5, "per": 1, "delays": true, "description": ""}]}"#,

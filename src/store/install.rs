@@ -13,7 +13,8 @@ macro_rules! sql {
 }
 
 /// The schema's format is the number of these that it has had. A released one is never edited.
-pub const MIGRATIONS: &[&str] = sql!["state/001_tables", "state/002_trust_and_requests"];
+pub const MIGRATIONS: &[&str] =
+    sql!["state/001_tables", "state/002_trust_and_requests", "state/003_patterns_privacy_and_trace"];
 
 /// The routines and views. Each must follow those that PostgreSQL resolves when it is made.
 const API: &[&str] = sql![
@@ -31,7 +32,9 @@ const API: &[&str] = sql![
     "internal/endpoints",
     "internal/identity",
     "internal/publishing",
+    "internal/postponed",
     "internal/activating",
+    "internal/privacy",
     "internal/entities",
     "internal/versions",
     "internal/layouts",
@@ -58,6 +61,8 @@ const API: &[&str] = sql![
     "internal/view_routing",
     "internal/documents",
     "internal/dirty_keys",
+    "internal/patterns",
+    "internal/pattern_tables",
     "internal/roles",
     "internal/storage",
     "internal/shares",
@@ -68,6 +73,11 @@ const API: &[&str] = sql![
     "internal/history",
     "internal/resends",
     "internal/listeners",
+    "internal/trace_storage",
+    "internal/keys",
+    "internal/trace",
+    "internal/erasure",
+    "internal/role_sections",
     "internal/export",
     "internal/sections",
     "internal/configuration",

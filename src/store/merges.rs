@@ -4,13 +4,14 @@
 //! its key, and only if no event of the whole table has come since. So each key's events keep their order, and none
 //! passes a truncate. Nothing is kept in memory from one save to the next.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::batch::{self, Encoding};
+use super::trace::Fate;
 use super::{CALL_LIMIT, Store, heads_and_payloads, serve};
 use crate::model::{ControlNumber, Event, KeyHash, LaneId, Micros, RequestId};
 use crate::postgres::{Result, within};
@@ -83,8 +84,9 @@ struct WrittenHead<'a> {
 }
 
 impl Store {
-    /// Inside a save's transaction, which keeps the requests that it reads locked.
-    pub(super) async fn write_merge(&self, Merge { lane, events, loaded_through }: Merge) -> Result<()> {
+    /// Inside a save's transaction, which keeps the requests that it reads locked. Returns the events that were
+    /// merged into later ones.
+    pub(super) async fn write_merge(&self, Merge { lane, events, loaded_through }: Merge) -> Result<Fate> {
         let mut keys: Vec<_> = events.iter().flat_map(|event| event.key_hashes()).collect();
         keys.sort_unstable();
         keys.dedup();
@@ -96,7 +98,13 @@ impl Store {
                 open.insert(key, Merged { id: Some(id), keys: vec![key], since, event: stored.event });
             }
         }
+        let earlier: HashMap<_, _> = open.values().map(|stored: &Merged| (stored.id, stored.event.number)).collect();
+        let mut absorbed: BTreeSet<_> = events.iter().map(|event| event.number).collect();
         let written = coalesce(events, open);
+        for Merged { id, event, .. } in &written {
+            absorbed.extend(earlier.get(id));
+            absorbed.remove(&event.number);
+        }
         let heads = written.iter().map(|Merged { id, keys, since, event }| WrittenHead {
             id: *id,
             keys,
@@ -107,6 +115,8 @@ impl Store {
         let given = json!({"lane": lane, "format": batch::FORMAT, "requests": heads.collect::<Vec<_>>()});
         let payloads: Vec<_> = written.iter().map(|it| batch::pack(std::slice::from_ref(&it.event))).collect();
         let payloads: Vec<_> = payloads.iter().map(|payload| Some(&**payload)).collect();
-        within(CALL_LIMIT, serve(&self.session, "save_merged", &given, &payloads)).await
+        within(CALL_LIMIT, serve(&self.session, "save_merged", &given, &payloads))
+            .await
+            .map(|()| Fate::merged(lane, absorbed))
     }
 }

@@ -8,6 +8,7 @@ pub mod merges;
 mod records;
 mod redaction;
 mod resends;
+pub mod trace;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,6 +29,7 @@ use self::install::API_DIGEST;
 use crate::format::Layouts;
 use crate::model::{BackfillId, ControlNumber, EntityId, LaneId, Oid};
 use crate::postgres::{Result, Session, Settings, within};
+use crate::view::mask;
 
 /// Longer than any call takes, and short enough to notice a half-open connection within a minute.
 const CALL_LIMIT: Duration = Duration::from_secs(45);
@@ -90,7 +92,7 @@ impl Store {
     }
 
     pub async fn try_to_lead(&self) -> Result<bool> {
-        self.ask("take_leadership", json!({})).await
+        self.ask("take_leadership", json!({"has_mask_secret": mask::has_secret()})).await
     }
 
     pub async fn resume(&self) -> Result<Resume> {
@@ -114,7 +116,7 @@ impl Store {
         *in_transaction = true;
         self.execute("begin").await?;
         for merge in std::mem::take(&mut save.merges) {
-            self.write_merge(merge).await?;
+            save.fates.push(self.write_merge(merge).await?);
         }
         while save.bytes() > PART_BYTES {
             let batches = first_part(&mut save.batches, |batch| batch.bytes);
@@ -136,7 +138,8 @@ impl Store {
         let batches: Vec<_> = save.batches.drain(..).map(BacklogBatch::encode).collect();
         let failures: Vec<_> = save.failures.iter().map(Failure::payload).collect();
         let failures = failures.iter().map(|payload| &**payload);
-        let payloads: Vec<_> = batches.iter().map(|batch| &*batch.payload).chain(failures).map(Some).collect();
+        let trace = save.trace.iter().flat_map(|block| &block.columns).map(Vec::as_slice);
+        let payloads: Vec<_> = trace.chain(batches.iter().map(|it| &*it.payload)).chain(failures).map(Some).collect();
         within(CALL_LIMIT, serve(&self.session, "save", &State { save: &save, batches: &batches }, &payloads)).await
     }
 

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize, Serializer};
 
+use super::trace::{Block, Fate};
 use super::{BacklogBatch, Merge, Stored, batch};
 use crate::model::{
-    Boundary, ControlNumber, EndpointId, EntityId, ErrorId, Event, HealthRecord, KeyHash, LaneId, LimitId, Micros, Oid,
-    PrivateTables, Progress, RequestId, Routing, TypeKind,
+    Boundary, ControlNumber, EndpointId, EntityId, ErasurePlace, ErrorId, Event, HealthRecord, KeyHash, LaneId,
+    LimitId, Micros, Oid, PrivateTables, Progress, RequestId, Routing, TypeKind,
 };
 use crate::view::Scope;
 
@@ -25,6 +26,7 @@ pub struct Resume {
     pub routings: Vec<Routing>,
     pub lanes: Vec<LaneRecord>,
     pub windows: Vec<WindowRecord>,
+    pub traced_through: ControlNumber,
 }
 
 /// A table's types and key as the catalogs had them at `as_of`.
@@ -98,6 +100,17 @@ pub struct Save {
     pub health: Vec<HealthRecord>,
     pub backfills: Vec<Progress>,
     pub traffic: Option<Traffic>,
+    pub erasures: Vec<ErasurePlace>,
+    pub hashed_keys: Vec<KeyLookup>,
+    pub trace: Vec<Block>,
+    pub fates: Vec<Fate>,
+}
+
+/// The text of each of a key's values, which the daemon is asked to hash, or has.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct KeyLookup {
+    pub id: i64,
+    pub key: Vec<String>,
 }
 
 /// Events confirmed since the last save, and their times from commit to confirm.
@@ -134,10 +147,15 @@ impl Save {
             health,
             backfills,
             traffic,
+            erasures,
+            hashed_keys,
+            trace,
+            fates,
         } = self;
-        let events = [batches.len(), merges.len(), failures.len(), retried.len(), requests.len()];
-        let states = [lanes.len(), windows.len(), health.len(), backfills.len()];
-        checkpoint.is_none() && traffic.is_none() && events == [0; 5] && states == [0; 4]
+        let events =
+            [batches.len(), merges.len(), failures.len(), retried.len(), requests.len(), trace.len(), fates.len()];
+        let states = [lanes.len(), windows.len(), health.len(), backfills.len(), erasures.len(), hashed_keys.len()];
+        checkpoint.is_none() && traffic.is_none() && events == [0; 7] && states == [0; 6]
     }
 }
 

@@ -1,4 +1,4 @@
-//! Rewrites stored events without the columns that were excluded after they were made.
+//! Rewrites stored events without what was excluded, masked or erased after they were made.
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;

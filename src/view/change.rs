@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::projection::Projection;
 use super::value::{Shape, write_column};
-use crate::model::{Kind, Operation, Value};
+use crate::model::{Kind, Operation, Value, json_text};
 
 /// A table's columns at one point in the stream, and how each version in use shows them.
 pub struct Layout {
@@ -49,12 +49,36 @@ impl Change<'_> {
         if kind == Kind::Deleted { &self.old } else { &self.new }.as_deref().unwrap_or_default()
     }
 
-    /// A column's value as the event would show it, if it was sent.
+    /// A column's value as the event would show it without a mask, if it was sent.
     pub fn json(&self, kind: Kind, name: &str) -> Option<String> {
         let (column, mut json) = (self.layout.position(name)?, Vec::new());
         let value = *self.row(kind).get(column).filter(|&&value| value != Value::Unsent)?;
-        write_column(&mut json, &self.layout.columns[column].1, value);
+        write_column(&mut json, self.layout.columns[column].1.unmasked()?, value);
         String::from_utf8(json).ok()
+    }
+
+    /// Each of its key's values behind a separator, as the text that the event would show. `None` if it has no key.
+    pub fn write_key(&self, kind: Kind, separator: u8, out: &mut Vec<u8>) -> Option<()> {
+        for column in self.key_columns() {
+            let value = *self.row(kind).get(column).filter(|&&value| value != Value::Unsent)?;
+            out.push(separator);
+            let start = out.len();
+            write_column(out, &self.layout.columns[column].1, value);
+            if out.get(start) == Some(&b'"') {
+                let text = json_text(str::from_utf8(&out[start..]).ok()?)?.into_owned();
+                out.splice(start.., text.into_bytes());
+            }
+        }
+        self.key_columns().next().map(drop)
+    }
+
+    pub fn has_another_key(&self) -> bool {
+        self.key_columns().any(|column| self.has_changed(column) == Some(true))
+    }
+
+    fn key_columns(&self) -> impl Iterator<Item = usize> {
+        let Projection { key, fields, .. } = &self.layout.current;
+        key.iter().map(|&index| fields[index].column)
     }
 
     /// `None` without the column's old value.

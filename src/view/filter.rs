@@ -6,8 +6,33 @@ use bigdecimal::BigDecimal;
 
 use crate::model::{Bound, Condition};
 
+/// Fails with the name of a column that `json` lacks, unless the other conditions decide.
+pub fn matches<J: AsRef<str>>(conditions: &[Condition], json: impl Fn(&str) -> Option<J>) -> Result<bool, &str> {
+    let mut verdict = Ok(conditions.is_empty());
+    for alternative in conditions.chunk_by(|one, other| one.alternative == other.alternative) {
+        match all_hold(alternative, &json) {
+            Ok(true) => return Ok(true),
+            Ok(false) => {}
+            lacking => verdict = lacking,
+        }
+    }
+    verdict
+}
+
+fn all_hold<J: AsRef<str>>(conditions: &[Condition], json: impl Fn(&str) -> Option<J>) -> Result<bool, &str> {
+    let mut verdict = Ok(true);
+    for condition in conditions {
+        match json(&condition.column) {
+            Some(json) if holds(condition, json.as_ref()) => {}
+            Some(_) => return Ok(false),
+            None => verdict = Err(condition.column.as_str()),
+        }
+    }
+    verdict
+}
+
 /// `json` is the value as the event shows it.
-pub fn holds(condition: &Condition, json: &str) -> bool {
+fn holds(condition: &Condition, json: &str) -> bool {
     let is_equal = |other: &String| match (condition.folding, other.strip_suffix('"'), json.strip_suffix('"')) {
         (Some(folding), Some(other), Some(text)) => folding.equates(other, text),
         _ => other == json,
@@ -59,6 +84,22 @@ mod tests {
 
     proptest! {
         #![proptest_config(crate::seeded(256))]
+
+        /// Each test is of a column that is true, false or lacking.
+        #[test]
+        fn a_lacking_column_matters_only_if_its_value_could_change_the_verdict(
+            alternatives in prop::collection::vec(prop::collection::vec(any::<Option<bool>>(), 1..4), 1..4),
+        ) {
+            let tests = (0..).zip(&alternatives).flat_map(|(place, tests)| tests.iter().map(move |test| (place, test)));
+            let conditions: Vec<_> = tests
+                .map(|(place, test)| json!({"alternative": place, "column": json!(test).to_string(), "others": ["true"]}))
+                .map(condition)
+                .collect();
+            let [at_least, at_most] = [false, true]
+                .map(|lacking| alternatives.iter().any(|tests| tests.iter().all(|test| test.unwrap_or(lacking))));
+            let verdict = matches(&conditions, |column| (column != "null").then(|| column.to_owned()));
+            prop_assert_eq!(verdict, if at_least == at_most { Ok(at_least) } else { Err("null") });
+        }
 
         #[test]
         fn neighbours_beyond_a_floats_precision_compare_exactly(limit in (1i64 << 60)..(1 << 61), offset in -2..=2i64) {

@@ -1,12 +1,12 @@
 //! Which of a table's columns an event shows, and under which names: one projection for each version in use.
 //!
 //! The routing knows the columns as of its switch. Without the DDL guard a changed table can arrive before the next
-//! switch does, so wherever the two disagree on an excluded column, nothing that could be it is shown.
+//! switch does, so wherever the two disagree on a private column, nothing that could be it is shown.
 
 use std::sync::Arc;
 
 use super::value::label;
-use crate::model::{Column, KnownColumn, Pinned, Routing};
+use crate::model::{Column, KnownColumn, Mask, Pinned, Routing};
 
 #[derive(Clone)]
 pub struct Projection {
@@ -41,14 +41,19 @@ impl Projection {
     pub fn following(routing: &Routing, columns: &[Column], key: &[usize]) -> Self {
         let now = |known: &KnownColumn| columns.iter().find(|column| column.name == known.name);
         let sent: Vec<_> = routing.columns.iter().filter(|known| !known.generated || now(known).is_some()).collect();
-        let doubtful = |index: usize| could_be_excluded(&sent, columns, index);
-        let is_excluded = |column: &Column| sent.iter().any(|known| known.excluded && known.name == column.name);
-        let (hidden, shown): (Vec<_>, Vec<_>) =
-            (0..columns.len()).filter(|&index| !is_excluded(&columns[index])).partition(|&index| doubtful(index));
-
         let is_unbroken = sent
             .iter()
             .all(|known| known.excluded || now(known).is_some_and(|column| column.type_oid == known.type_oid));
+        let is_unlisted =
+            |column: &Column| routing.has_allow_list && sent.iter().all(|known| known.name != column.name);
+        // If a listed column is missing, an unlisted one may be that under a new name.
+        let doubtful = |index: usize| could_be_private(&sent, columns, index) || is_unlisted(&columns[index]);
+        let is_excluded = |column: &Column| {
+            is_unbroken && is_unlisted(column) || sent.iter().any(|known| known.excluded && known.name == column.name)
+        };
+        let (hidden, shown): (Vec<_>, Vec<_>) =
+            (0..columns.len()).filter(|&index| !is_excluded(&columns[index])).partition(|&index| doubtful(index));
+
         let never_sent =
             routing.columns.iter().filter(|known| known.generated && !known.excluded && now(known).is_none());
         let unavailable =
@@ -57,6 +62,8 @@ impl Projection {
             .first()
             .map(|&index| format!("the column {} may be an excluded one that was renamed", columns[index].name));
         let fields = shown.into_iter().map(|index| (index, columns[index].name.as_str())).collect();
+        let is_told_apart = |&index: &usize| routing.mask_of(&columns[index].name).is_none_or(|it| it == Mask::Hash);
+        let key = if key.iter().all(is_told_apart) { key } else { &[] };
         Self {
             unavailable: unavailable.collect(),
             defect: doubt.map(Into::into),
@@ -91,11 +98,13 @@ impl Projection {
 }
 
 /// Dropping columns moves the others left and keeps their order, and added ones come last.
-/// So an excluded column can only be at or before its old place, and only if a name has changed.
-fn could_be_excluded(known: &[&KnownColumn], columns: &[Column], index: usize) -> bool {
+/// So a private column can only be at or before its old place, and only if a name has changed.
+fn could_be_private(known: &[&KnownColumn], columns: &[Column], index: usize) -> bool {
     let place = |column: &Column| known.iter().position(|known| known.name == column.name);
     let is_displaced = |(old_place, known): (usize, &&KnownColumn)| {
-        known.excluded && index <= old_place && columns.get(old_place).is_none_or(|column| column.name != known.name)
+        (known.excluded || known.mask.is_some())
+            && index <= old_place
+            && columns.get(old_place).is_none_or(|column| column.name != known.name)
     };
     known.iter().enumerate().any(is_displaced)
         && place(&columns[index])

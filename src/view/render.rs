@@ -7,7 +7,7 @@ use super::change::{Change, Layout};
 use super::projection::{Field, Projection};
 use super::value;
 use crate::model::{
-    Context, ControlNumber, Event, Index, Kind, Micros, Part, Parts, Raised, Transaction, Value, end_transaction,
+    Context, ControlNumber, Event, Index, Kind, Mask, Micros, Part, Parts, Raised, Transaction, Value, end_transaction,
     lossy, write_json_string,
 };
 
@@ -153,6 +153,10 @@ impl Renderer {
         if unavailable.peek().is_some() {
             self.part(Part::Unavailable, br#","unavailable":"#, |this| this.names(unavailable));
         }
+        let masked = fields().filter_map(|field| Some((field, layout.columns[field.column].1.mask()?)));
+        if masked.clone().next().is_some() {
+            self.part(Part::Masked, br#","masked":"#, |this| this.masks(masked));
+        }
         if !self.malformed.is_empty() {
             self.list_malformed(heading, layout, projection);
         }
@@ -247,6 +251,16 @@ impl Renderer {
             if !value::write_column(&mut self.out, &layout.columns[field.column].1, row[field.column]) {
                 self.malformed.push(field.column);
             }
+            self.out.push(b',');
+        }
+        self.close(b'}');
+    }
+
+    fn masks<'a>(&mut self, masked: impl Iterator<Item = (&'a Field, Mask)>) {
+        self.out.push(b'{');
+        for (field, mask) in masked {
+            self.out.extend_from_slice(&field.label);
+            write_json_string(&mut self.out, mask.word());
             self.out.push(b',');
         }
         self.close(b'}');

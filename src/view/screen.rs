@@ -1,16 +1,30 @@
-//! What applies to events after they were selected: columns that were excluded since, and rights that were revoked.
+//! What applies to events after they were selected: columns made private since, erased rows and revoked rights.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde::Deserialize;
 
+use super::erasure::Erased;
 use super::select::{self, covers, owner_named};
-use super::stored;
-use crate::model::{EndpointId, EntityId, Event, Kind, LaneId, Outgoing, Route, Value};
+use super::stored::Concealment;
+use crate::model::{EndpointId, EntityId, Event, Kind, LaneId, Mask, Outgoing, Route, Value};
 
-/// The fields to remove, by entity and version.
-pub type Concealed = HashMap<EntityId, HashMap<u32, Vec<String>>>;
+type ByVersion<T> = HashMap<EntityId, HashMap<u32, T>>;
+
+/// The fields to remove, and those to mask.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Concealed {
+    fields: ByVersion<Vec<String>>,
+    masks: ByVersion<HashMap<String, Mask>>,
+}
+
+impl Concealed {
+    pub fn masks(&self) -> impl Iterator<Item = Mask> {
+        self.masks.values().flat_map(HashMap::values).flat_map(HashMap::values).copied()
+    }
+}
 
 /// A lane that has lost the right to some of its events.
 #[derive(Clone, Debug, Deserialize)]
@@ -25,6 +39,7 @@ pub struct Revocation {
 #[derive(Clone, Default)]
 pub struct Screen {
     concealed: Arc<Concealed>,
+    erased: Arc<Erased>,
     revoked: Arc<HashMap<LaneId, Revocation>>,
 }
 
@@ -33,13 +48,18 @@ impl Screen {
         self.concealed = concealed;
     }
 
+    pub fn set_erased(&mut self, erased: Erased) {
+        self.erased = Arc::new(erased);
+    }
+
     pub fn set_revoked(&mut self, revoked: &[Revocation]) {
         self.revoked = Arc::new(revoked.iter().map(|revocation| (revocation.lane, revocation.clone())).collect());
     }
 
     /// For events on their way to an endpoint.
     pub fn pass(&self, endpoint_id: EndpointId, batch: &mut [Outgoing]) {
-        if self.concealed.is_empty() && self.revoked.is_empty() {
+        let Concealed { fields, masks } = &*self.concealed;
+        if fields.is_empty() && masks.is_empty() && self.erased.is_empty() && self.revoked.is_empty() {
             return;
         }
         for Outgoing { event, entity_id, withheld, .. } in batch {
@@ -56,9 +76,16 @@ impl Screen {
 
     /// Returns whether it has removed anything.
     pub fn conceal(&self, entity_id: EntityId, event: &mut Arc<Event>) -> serde_json::Result<bool> {
-        let fields = self.concealed.get(&entity_id).and_then(|versions| versions.get(&event.version));
-        let Some(fields) = fields.filter(|_| event.kind.shows_a_row() && !event.is_test) else { return Ok(false) };
-        Ok(stored::without(event, fields)?.map(|concealed| *event = Arc::new(concealed)).is_some())
+        if !event.kind.shows_a_row() || event.is_test {
+            return Ok(false);
+        }
+        let Concealed { fields, masks } = &*self.concealed;
+        let concealment = Concealment {
+            excluded: fields.get(&entity_id).and_then(|it| it.get(&event.version)).map_or(&[], Vec::as_slice),
+            masks: masks.get(&entity_id).and_then(|versions| versions.get(&event.version)),
+            erases: self.erased.covers(entity_id, event),
+        };
+        Ok(concealment.apply(event)?.map(|concealed| *event = Arc::new(concealed)).is_some())
     }
 }
 

@@ -128,12 +128,12 @@ pub fn business<'a>(
     event: &Business<'_>,
     fields: impl Fn() -> &'a HashMap<String, &'a RawValue>,
 ) -> bool {
-    let holds = |it: &Condition| filter::holds(it, fields().get(&it.column).map_or("null", |json| json.get()));
+    let json = |name: &str| Some(fields().get(name).map_or("null", |json| json.get()));
     routes.iter().any(|route| {
         *route.event == *event.word
             && covers(route, owner_named(event.legal_entity))
             && route.version.is_none_or(|version| version == event.version)
-            && route.conditions.iter().all(holds)
+            && filter::matches(&route.conditions, json) == Ok(true)
     })
 }
 
@@ -188,24 +188,20 @@ fn choose<'a>(
     undecided
 }
 
-/// Fails with the name of a column that it needs and lacks, unless the other conditions already say no.
 fn matches<'a>(conditions: &'a [Condition], change: &Change<'_>, kind: Kind) -> Result<bool, &'a str> {
-    let mut verdict = Ok(true);
-    for condition in conditions {
-        match change.json(kind, &condition.column) {
-            Some(json) if filter::holds(condition, &json) => {}
-            Some(_) => return Ok(false),
-            None => verdict = Err(condition.column.as_str()),
-        }
-    }
-    verdict
+    filter::matches(conditions, |name| change.json(kind, name))
 }
 
+/// Fails with the name of a column that it needs and lacks, unless the other filters already say no.
 fn selects<'a>(route: &'a Route, change: &Change<'_>, kind: Kind) -> Result<bool, &'a str> {
     let verdict = matches(&route.conditions, change, kind);
-    if verdict == Ok(false) || kind == Kind::Read {
+    if verdict == Ok(false) || kind != Kind::Updated {
         return verdict;
     }
+    let verdict = match matches(&route.conditions_before, change, Kind::Deleted) {
+        Ok(false) => return Ok(false),
+        before => verdict.and(before),
+    };
     let has_changed = |name: &String| change.layout.position(name).and_then(|column| change.has_changed(column));
     if route.watch.is_empty() || route.watch.iter().any(|name| has_changed(name) == Some(true)) {
         return verdict;

@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use serde::de::IgnoredAny;
 
-use crate::model::{Oid, TypeKind, Value, lossy, write_json_string};
+use super::mask;
+use crate::model::{Mask, Oid, TypeKind, Value, lossy, write_json_string};
 
 /// Types nested deeper than this are rendered as text.
 const MOST_NESTING: usize = 64;
@@ -26,6 +27,24 @@ pub enum Shape {
         delimiter: u8,
     },
     Composite(Vec<(Box<[u8]>, Arc<Shape>)>),
+    Masked(Mask, Arc<Shape>),
+    /// JSON from a stored event, whose real value is gone.
+    WasMasked(Mask),
+}
+
+impl Shape {
+    pub fn mask(&self) -> Option<Mask> {
+        if let Self::Masked(mask, _) | Self::WasMasked(mask) = self { Some(*mask) } else { None }
+    }
+
+    /// How the real value is shown, if it is there.
+    pub fn unmasked(&self) -> Option<&Self> {
+        match self {
+            Self::Masked(_, shape) => Some(shape),
+            Self::WasMasked(_) => None,
+            shape => Some(shape),
+        }
+    }
 }
 
 pub struct Shapes<'a> {
@@ -97,7 +116,11 @@ pub fn write(out: &mut Vec<u8>, shape: &Shape, text: &str) {
         Shape::Text => None,
         Shape::Boolean => boolean(out, text),
         Shape::Number => number(out, text),
-        Shape::Json => json(out, text),
+        Shape::Json | Shape::WasMasked(_) => json(out, text),
+        Shape::Masked(mask, shape) => {
+            write(out, shape, text);
+            return mask::apply(*mask, out, start);
+        }
         Shape::Timestamp => timestamp(out, text),
         Shape::Vector(element) => array(out, element, b' ', &format!("{{{text}}}")),
         Shape::Array { element, delimiter } => array(out, element, *delimiter, text),

@@ -43,7 +43,7 @@ fn an_export_changes_nothing_where_it_came_from_and_rebuilds_it_elsewhere() {
 
     let other = db.sibling("other", "");
     other.rowcast(&["init"]);
-    other.sql(TABLES);
+    other.sql(&format!("{TABLES}; create function handle(jsonb) returns text return 'success'"));
     other.rowcast(&["apply", &folder.write("export.toml", format!("\u{feff}{}", export.replace('\n', "\r\n")))]);
     assert_eq!(other.rowcast(&["export"]), export);
 }
@@ -142,4 +142,63 @@ fn a_dry_run_locks_no_table_and_a_busy_one_fails_the_whole() {
                      "activations": [{"entity": "public.Odd%2EOne", "endpoint": "e"}, {"entity": "orders", "endpoint": "e"}]}"#;
     assert_contains(&db.refusal(&format!("select rowcast.apply('{config}')")), &["cannot lock sales.orders"]);
     assert_eq!(db.sql("select count(*) from rowcast.endpoints"), "0");
+}
+
+#[test]
+fn variables_are_filled_in_and_a_check_fails_on_drift() {
+    let (db, folder) = (empty(), Folder::create());
+    let text = "[endpoints.e]\nurl = \"https://${HOST}/in\"\n\n[events.\"A.B.C\"]\ndescription = 'costs $${PRICE}'\nversions.v1 = {}\n";
+    let file = folder.write("file.toml", text);
+    assert_contains(&db.rowcast_fails(&["apply", &file]), &["file.toml, line 2: the variable HOST is not set"]);
+    let apply = |host, options: &[&str]| {
+        db.command(&["apply", &file]).args(options).env("HOST", host).output().unwrap().status.code().unwrap()
+    };
+    let codes = [
+        apply("a", &["--check"]),
+        apply("a", &["--check"]),
+        apply("a", &[]),
+        apply("a", &["--check"]),
+        apply("b", &["--check"]),
+    ];
+    assert_eq!(codes, [1, 1, 0, 0, 1]);
+    assert_eq!(
+        db.sql("select url, description from rowcast.endpoints, rowcast.catalog where event = 'A.B.C'"),
+        "https://a/in|costs ${PRICE}"
+    );
+    let export = db.rowcast(&["export"]);
+    assert_contains(&export, &["costs $${PRICE}"]);
+    db.rowcast(&["apply", &folder.write("export.toml", export), "--check"]);
+}
+
+#[test]
+fn the_file_covers_roles_and_subscriptions_and_prunes_them_only_if_it_has_their_sections() {
+    let (db, folder) = (empty(), Folder::create());
+    db.sql(
+        "create role team; create role ops; grant usage on schema sales to team; grant select on sales.orders to team;
+         create function handle(jsonb) returns text return 'success';
+         select rowcast.grant_privilege('ops', unnest('{activate,manage_endpoints}'::text[]))",
+    );
+    let file = folder.write(
+        "roles.toml",
+        r#"roles.team = { privileges = ["subscribe"], assignments = [{ event = "sales.orders.created" }] }
+           subscriptions = [{ event = "sales.orders.created", handler = "handle", subscriber = "team" }]"#,
+    );
+    db.sql("alter role ops login");
+    assert_contains(&db.as_role("ops").rowcast_fails(&["apply", &file]), &["line 1", "manage_security"]);
+    assert_contains(
+        &db.rowcast(&["apply", &file]),
+        &["+ role team", "+ subscription public.handle to sales.orders.created as team"],
+    );
+    db.rowcast(&["apply", &file, "--check"]);
+    assert!(!db.as_role("ops").rowcast(&["export"]).contains("roles."));
+    let state = "select array(select concat(role, ' ', privilege) from rowcast.grants order by 1), \
+        (select count(*) from rowcast.assignments), array(select subscriber from rowcast.subscriptions)";
+    db.rowcast(&["apply", &folder.write("bare.toml", "[settings]"), "--prune"]);
+    assert_eq!(db.sql(state), r#"{"ops activate","ops manage_endpoints","team subscribe"}|1|{team}"#);
+    db.rowcast(&[
+        "apply",
+        &folder.write("less.toml", "subscriptions = []\nroles.team.privileges = ['raise']"),
+        "--prune",
+    ]);
+    assert_eq!(db.sql(state), r#"{"team raise"}|0|{}"#);
 }

@@ -82,6 +82,13 @@ fn conforms(kind: Kind<'_>, read: impl FnOnce(&Database, &str) -> Vec<Value>) {
         db.settle();
     }
 
+    db.sql(&format!(
+        r#"create table private (like t including all); select rowcast.set_entity('private', masked_columns => '{{"v": "last4"}}');
+           select rowcast.activate('private', 'e'); insert into private values (1, 0, 'plain', '{SECRET}'), (2, 0, '{SECRET}', null);
+           select rowcast.erase('private', '2'), rowcast.remove_activation('private', 'e')"#
+    ));
+    db.settle();
+
     // A second endpoint logs in wrongly, if the kind logs in at all.
     db.sql(&format!(
         "select rowcast.add_endpoint('wrong', '{}', '{}')",
@@ -98,7 +105,10 @@ fn conforms(kind: Kind<'_>, read: impl FnOnce(&Database, &str) -> Vec<Value>) {
     assert!(!output.contains(SECRET), "{output}");
 
     let (tests, events): (Vec<_>, Vec<_>) = read(&db, &output).into_iter().partition(|event| event["test"] == true);
-    assert_eq!(tests.len(), 1);
+    let (private, events): (Vec<_>, Vec<_>) =
+        events.into_iter().partition(|it| it["event"] == "public.private.created");
+    assert_eq!((tests.len(), private.len()), (1, 2));
+    assert!(!json!(private).to_string().contains(SECRET), "{private:?}");
     before.assert_replays(&events.iter().map(Value::to_string).collect::<Vec<_>>(), &db);
     let (mut seen, mut last) = (HashSet::new(), HashMap::new());
     for event in &events {
@@ -240,7 +250,8 @@ fn event_grid() {
 #[test]
 fn kafka() {
     let cluster = rdkafka::mocking::MockCluster::new(1).unwrap();
-    cluster.create_topic("shop.public.t", 4, 1).unwrap();
+    let topics = ["shop.public.t", "shop.public.private"];
+    topics.iter().for_each(|topic| cluster.create_topic(topic, 4, 1).unwrap());
     let kind = Kind {
         url: format!("kafka://:{SECRET}@{}", cluster.bootstrap_servers()),
         options: json!({"topic": "shop.{entity}", "headers": ["tag"], "properties": {"linger.ms": 2}}),
@@ -251,9 +262,10 @@ fn kafka() {
         ..Kind::default()
     };
     conforms(kind, |_, _| {
-        let mut kcat = std::process::Command::new("kcat");
-        let records =
-            json_lines(&process::run(kcat.args(["-CeqJ", "-t", "shop.public.t", "-b", &cluster.bootstrap_servers()])));
+        let servers = cluster.bootstrap_servers();
+        let read =
+            |topic| process::run(std::process::Command::new("kcat").args(["-CeqJ", "-t", topic, "-b", &servers]));
+        let records = json_lines(&topics.map(read).concat());
         let event = |record: &Value| {
             let event: Value = serde_json::from_str(record["payload"].as_str().unwrap()).unwrap();
             assert!(event["test"] == true || record["key"].as_str() == Some(&event["key"].to_string()), "{record}");

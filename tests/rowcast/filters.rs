@@ -170,3 +170,34 @@ fn once_its_column_is_named_again_a_tenant_can_be_resent_its_own_rows_only() {
     let row = |id| json!({"event": "public.t.created", "legal_entity": "us", "key": {"id": id}, "data": {"id": id, "company": "us"}});
     assert_eq!(queue.events().into_iter().map(stable).collect::<Vec<_>>(), [row(1), row(2)]);
 }
+
+#[test]
+fn a_list_means_any_of_its_filters_and_matching_before_tests_the_old_row() {
+    let (db, queue) = installed();
+    db.sql("create table t (id int primary key, status text, total int)");
+    let filters = [
+        "--matching",
+        r#"[{"status": "paid"}, {"total": {"gte": 1000}}]"#,
+        "--matching-before",
+        r#"{"status": "open"}"#,
+    ];
+    db.rowcast(&[&["activate", "t", "mq", "--events", "updated"][..], &filters].concat());
+    db.sql(
+        "insert into t values (1, 'open', 1), (2, 'open', 1000), (3, 'open', 1), (4, 'held', 1000);
+         alter table t rename status to state; update t set state = case when id in (1, 4) then 'paid' else 'gone' end",
+    );
+    let _daemon = db.daemon();
+    assert_eq!(mirror::outline(&db.events(&queue)), "updated 1, updated 2");
+    assert_contains(
+        &db.rowcast(&["export"]),
+        &[r#"[{"state": "paid"}, {"total": {"gte": 1000}}]"#, r#"{"state": "open"}"#],
+    );
+    for (call, refusal) in [
+        ("activate('t', 'mq', matching => '{}')", "matching_before {\"state\": \"open\"}, which this would drop"),
+        ("activate('t', 'mq', '{created}', matching_before => '{\"id\": 1}')", "these events include none"),
+        ("activate('t', 'mq', '{created}', matching => '[{\"id\": 1}, {}]')", "each test something"),
+        ("set_entity('t', old_row => 'key')", "that needs the old row"),
+    ] {
+        assert_contains(&db.refusal(&format!("select rowcast.{call}")), &[refusal]);
+    }
+}

@@ -19,6 +19,9 @@ fn every_example_of_the_event_framework_works() {
         "order",
         "backfill",
         "views",
+        "patterns",
+        "privacy",
+        "trace",
     ] {
         run_page(page, &std::fs::read_to_string(in_repository(&format!("docs/{page}.md"))).unwrap(), "");
     }

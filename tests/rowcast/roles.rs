@@ -40,6 +40,9 @@ fn each_role_can_do_exactly_what_its_privilege_allows() {
         ("select rowcast.remove_endpoint('mq', discard => true)", "manage_endpoints"),
         ("select rowcast.test_endpoint('mq')", "manage_endpoints"),
         ("select rowcast.discard_backlog('mq')", "manage_endpoints"),
+        ("select rowcast.erase('t', '1')", "manage_endpoints"),
+        ("select rowcast.trace('t', '1')", "monitor manage_endpoints"),
+        ("select rowcast.activate('public.t*', 'mq')", "activate"),
         ("select rowcast.set_limit(1, '1 s'), rowcast.set_setting('retry_count', 1)", "manage_endpoints"),
         ("select rowcast.subscribe('Retail.Inventory.LowStock', 'handle')", "activate subscribe"),
         (&raise, "raise"),
@@ -217,7 +220,7 @@ fn every_administrative_call_is_an_audit_event_without_secrets() {
         rowcast.grant_privilege('other', 'raise'), rowcast.revoke_privilege('other', 'raise'), rowcast.assign_event('t', 'other'), rowcast.unassign_event('t', 'other'),
         rowcast.add_listener('l', 'amqp://app:hunter2@localhost:1', '{"queue": "q"}'), rowcast.remove_listener('l'), rowcast.replay('e'),
         rowcast.backfill('t', 'mq'), rowcast.pause_backfill(1), rowcast.resume_backfill(1), rowcast.cancel_backfill(1),
-        rowcast.resend(1), rowcast.discard(1), rowcast.discard_backlog('e'), rowcast.test_endpoint('mq'), rowcast.remove_activation('t', 'mq'), rowcast.remove_endpoint('e')"#);
+        rowcast.erase('t', '1'), rowcast.resend(1), rowcast.discard(1), rowcast.discard_backlog('e'), rowcast.test_endpoint('mq'), rowcast.remove_activation('t', 'mq'), rowcast.remove_endpoint('e')"#);
     db.sql(r#"select rowcast.apply('{"settings": {"threads": 2}}')"#);
     db.rowcast(&["recover", "--accept-gap"]);
     let _daemon = db.daemon();

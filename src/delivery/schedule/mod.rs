@@ -23,15 +23,17 @@ mod roster;
 mod simulation;
 mod window;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use self::endpoint::EndpointSchedule;
 pub use self::messages::{Load, Loaded, Notice, Report};
 use self::roster::Roster;
 use self::window::SavedWindows;
 use crate::model::{
-    Boundary, Captured, ControlNumber, EndpointId, Event, LaneId, Micros, Outgoing, Progress, Routed, SECOND,
+    Boundary, Captured, ControlNumber, EndpointId, EntityId, Event, LaneId, Micros, Outgoing, Progress, Routed, SECOND,
+    Traced,
 };
+use crate::store::trace::{Block, Fate};
 use crate::store::{Config, EndpointRecord, LaneRecord, Limit, Save, Traffic, WindowRecord};
 
 /// A lane whose events stay unconfirmed for this long moves to the backlog.
@@ -52,6 +54,9 @@ pub struct Scheduler {
     failing: BTreeSet<EndpointId>,
     /// Endpoints whose tenant has spent its share of the storage. The schema has recorded their gap.
     cut_off: BTreeSet<EndpointId>,
+    /// For the next save's trace: the changes, and the first and last number that each lane has dropped.
+    traced: Vec<Traced>,
+    dropped: HashMap<LaneId, (ControlNumber, ControlNumber)>,
     notices: Vec<Notice>,
     checkpoint: Boundary,
     /// The last number of the last transaction that was read whole.
@@ -155,6 +160,7 @@ impl Scheduler {
 
     fn has_much_to_save(&self) -> bool {
         self.endpoints.active().map(|endpoint| endpoint.bytes_to_save).sum::<usize>() >= WORTH_A_SAVE
+            || self.traced.len() * size_of::<Traced>() >= WORTH_A_SAVE
     }
 
     /// Whether the budget may have run out since the last configuration, which only a new one can tell.
@@ -164,13 +170,16 @@ impl Scheduler {
 
     pub fn accept(&mut self, captured: Captured, now: Micros) {
         for Routed { lane, event, defect } in captured.events {
-            if !self.cut_off.contains(&lane.endpoint_id) {
+            if self.cut_off.contains(&lane.endpoint_id) {
+                self.dropped.entry(lane).or_insert((event.number, event.number)).1 = event.number;
+            } else {
                 self.endpoint(lane.endpoint_id).accept(lane.entity_id, event, defect.as_deref(), now);
             }
         }
         for (lane, number) in captured.turns.into_iter().flat_map(|turn| turn.lanes) {
             self.endpoint(lane.endpoint_id).hurry(lane.entity_id, number);
         }
+        self.traced.extend(captured.traced);
         self.awaited = captured.mark.or(self.awaited);
         self.read_through = captured.boundary.map_or(self.read_through, |boundary| boundary.control_number);
         self.boundaries.extend(captured.boundary);
@@ -267,7 +276,9 @@ impl Scheduler {
     }
 
     fn save(&mut self, now: Micros, stalled_since: impl Fn(&Save) -> Micros) -> Save {
-        let mut save = Save { traffic: self.traffic.take(), ..Save::default() };
+        let (trace, fates) = (Block::split(&self.traced), self.dropped.drain().map(Fate::discarded).collect());
+        let mut save = Save { traffic: self.traffic.take(), trace, fates, ..Save::default() };
+        self.traced.clear();
         self.busy = self.endpoints.active().filter(|endpoint| endpoint.has_in_flight()).count();
         self.endpoints.for_each_active(|endpoint| {
             endpoint.link.rivals = self.busy - usize::from(endpoint.has_in_flight());
@@ -302,6 +313,11 @@ impl Scheduler {
     /// When `dispatch` may find more to send although nothing else has happened.
     pub fn wake_at(&self) -> Option<Micros> {
         self.endpoints.active().filter_map(EndpointSchedule::wake_at).min()
+    }
+
+    /// Whether any endpoint, even a paused one, may have one of the entity's events up to this number in memory.
+    pub fn may_hold(&self, entity_id: EntityId, number: ControlNumber) -> bool {
+        self.endpoints.all_indexes().any(|index| self.endpoints[index].may_hold(entity_id, number))
     }
 
     pub fn nothing_in_flight(&self) -> bool {

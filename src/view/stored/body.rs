@@ -2,13 +2,14 @@
 
 use std::borrow::Cow;
 use std::cell::Cell;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::model::{Context, Event, Kind, Operation, Part, Value};
+use crate::model::{Context, Event, Kind, Mask, Operation, Part, Value};
 use crate::view::value::Shape;
 use crate::view::{Change, Heading, Layout, Projection, Renderer};
 
@@ -28,6 +29,8 @@ pub struct Values<'a> {
     pub unavailable: Vec<String>,
     #[serde(default)]
     pub malformed: Vec<String>,
+    #[serde(default)]
+    pub masked: HashMap<String, Mask>,
     #[serde(default)]
     pub still_exists: bool,
     pub coalesced: Option<u64>,
@@ -61,7 +64,8 @@ impl<'a> Body<'a> {
     /// The values are JSON already. One more column, which no version shows, holds the legal entity.
     pub fn layout(&self, columns: impl Iterator<Item = String>, hidden: &[String]) -> Layout {
         let json = Arc::new(Shape::Json);
-        let columns: Vec<_> = columns.chain([String::new()]).map(|name| (name, json.clone())).collect();
+        let shape = |name| self.masked.get(name).map_or_else(|| json.clone(), |&mask| Shape::WasMasked(mask).into());
+        let columns: Vec<_> = columns.zip(self.names().map(shape)).chain([(String::new(), json.clone())]).collect();
         let fields = self.names().enumerate().filter(|(_, name)| !hidden.contains(name));
         let key: Vec<_> = self.key.keys().filter_map(|name| self.data.get_index_of(name)).collect();
         Layout {

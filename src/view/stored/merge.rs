@@ -16,7 +16,7 @@ pub fn merge(earlier: &Event, later: &Event) -> Option<Event> {
     }
     let (first, mut last) = (Body::of(earlier).ok()?, Body::of(later).ok()?);
     let has_same_columns = first.names().count() == last.names().count() && first.names().all(|name| last.has(name));
-    if first.has_left_key() || last.has_left_key() || !has_same_columns {
+    if first.has_left_key() || last.has_left_key() || !has_same_columns || first.masked != last.masked {
         return None;
     }
     last.values.coalesced = Some(first.coalesced.unwrap_or(1).saturating_add(last.coalesced.unwrap_or(1)));

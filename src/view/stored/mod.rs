@@ -1,6 +1,7 @@
 //! Reads a stored event back into the change that it shows, so that the stream's own rules can be applied to it.
 
 mod body;
+mod conceal;
 mod merge;
 
 use std::borrow::Cow;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use self::body::{Body, Row};
+pub use self::conceal::Concealment;
 pub use self::merge::merge;
 use super::select::{self, Business, Selected, owner_named};
 use crate::model::{Column, Event, Kind, Oid, Part, Routing, Value, json_text};
@@ -133,19 +135,6 @@ impl Selection {
             }
         }
     }
-}
-
-/// The event without these fields. `None` if it has none of them.
-pub(super) fn without(event: &Event, fields: &[String]) -> serde_json::Result<Option<Event>> {
-    let body = Body::of(event)?;
-    if !body.names().any(|name| fields.contains(name)) {
-        return Ok(None);
-    }
-    let (layout, owner) = (body.layout(body.names().cloned(), fields), owner_named(event.legal_entity.as_deref()));
-    let (heading, change) = (body.heading(event.kind), body.change(&layout, [owner; 2]));
-    let concealed = body.renderer().row(event.number, &heading, owner, &change, &layout.current, body.still_exists);
-    let concealed = concealed.for_subscriptions(event.json(Part::Subscriptions));
-    Ok(Some(Event { former_legal_entity: event.former_legal_entity.clone(), ..concealed }))
 }
 
 #[cfg(test)]

@@ -101,7 +101,8 @@ proptest! {
     #[test]
     fn a_concealed_event_is_what_the_stream_would_have_given((old, new) in changes()) {
         let kept = streamed(routing(&everything(), ""), old, new).unwrap();
-        let concealed = without(&kept, &["note".into()]).unwrap().unwrap();
+        let concealment = Concealment { excluded: &["note".into()], masks: None, erases: false };
+        let concealed = concealment.apply(&kept).unwrap().unwrap();
         prop_assert!(!String::from_utf8_lossy(&concealed.body).contains("note"));
         // An update of that column alone would have given no event at all.
         if let Some(expected) = streamed(routing(&everything(), "note"), old, new) {

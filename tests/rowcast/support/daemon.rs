@@ -44,7 +44,8 @@ impl DerefMut for Daemon {
 impl Drop for Daemon {
     // The daemon recovers from its own bugs by starting again, which would hide them from most tests.
     fn drop(&mut self) {
-        const OUTSIDE_CAUSES: [&str; 8] = [
+        const OUTSIDE_CAUSES: [&str; 9] = [
+            "the secret mask",
             "connection",
             "cannot connect",
             "the database system",

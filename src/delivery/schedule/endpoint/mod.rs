@@ -112,6 +112,10 @@ impl EndpointSchedule {
         self.members.get(&entity_id).is_none_or(|it| it.lane.is_past(number) && it.merging.is_past(number))
     }
 
+    pub fn may_hold(&self, entity_id: EntityId, number: ControlNumber) -> bool {
+        !self.is_past(entity_id, number) || self.members.get(&entity_id).is_some_and(|it| it.retries.has_work())
+    }
+
     fn index(&mut self, entity_id: EntityId) -> usize {
         self.members.index_or_insert(entity_id, || Member {
             lane: Lane::new(LaneId { endpoint_id: self.id, entity_id }, None),
