@@ -31,6 +31,10 @@ pub fn listen() -> (u16, tokio::net::TcpListener) {
     std::iter::repeat_with(super::process::free_port).find_map(bind).unwrap()
 }
 
+async fn patiently<T>(answer: impl Future<Output = T>) -> T {
+    tokio::time::timeout(patience(), answer).await.expect("the broker is silent")
+}
+
 pub fn unique_name() -> String {
     static NEXT: AtomicU32 = AtomicU32::new(0);
     format!("q{}", NEXT.fetch_add(1, Ordering::Relaxed))
@@ -56,16 +60,14 @@ impl Queue {
 
     #[track_caller]
     pub fn on_channel<T>(&self, work: impl AsyncFnOnce(&Channel) -> lapin::Result<T>) -> T {
-        let session = async {
-            let connection = Connection::connect(&self.url, ConnectionProperties::default()).await?;
-            let outcome = work(&connection.create_channel().await?).await;
-            let _ = connection.close(200, "done".into()).await;
-            outcome
-        };
-        RUNTIME
-            .block_on(async { tokio::time::timeout(patience(), session).await })
-            .expect("the broker is silent")
-            .unwrap()
+        RUNTIME.block_on(patiently(self.with_channel(work))).unwrap()
+    }
+
+    async fn with_channel<T>(&self, work: impl AsyncFnOnce(&Channel) -> lapin::Result<T>) -> lapin::Result<T> {
+        let connection = patiently(Connection::connect(&self.url, ConnectionProperties::default())).await?;
+        let outcome = work(&patiently(connection.create_channel()).await?).await;
+        let _ = patiently(connection.close(200, "done".into())).await;
+        outcome
     }
 
     pub fn bind(&self, key: &str) {
@@ -89,12 +91,15 @@ impl Queue {
 
     /// Consumes messages for as long as `each` returns true.
     pub fn consume(&self, mut each: impl FnMut(Delivery) -> bool) {
-        self.on_channel(async |channel| {
+        let consumed = self.with_channel(async |channel| {
             let options = BasicConsumeOptions { no_ack: true, ..Default::default() };
-            let mut consumer = channel.basic_consume(self.id(), "".into(), options, FieldTable::default()).await?;
-            while each(consumer.next().await.expect("the queue is gone")?) {}
+            let mut consumer =
+                patiently(channel.basic_consume(self.id(), "".into(), options, FieldTable::default())).await?;
+            // For each message, since a long queue on a busy machine takes longer than any one wait.
+            while each(patiently(consumer.next()).await.expect("the queue is gone")?) {}
             Ok(())
         });
+        RUNTIME.block_on(consumed).unwrap();
     }
 
     /// Takes every message that is in the queue now.
