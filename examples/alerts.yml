@@ -13,13 +13,13 @@ groups:
         for: 2m
         labels: {severity: page}
         annotations:
-          summary: "{{ $labels.instance }} cannot reach its database."
+          summary: "{{ $labels.instance }} cannot reach the database of {{ $labels.source }}."
       - alert: RowcastUnhealthy
         expr: rowcast_problem > 0
         for: 5m
         labels: {severity: page}
         annotations:
-          summary: "rowcast reports {{ $labels.code }}. Run rowcast status, and see that entry of the runbook."
+          summary: "{{ $labels.source }} reports {{ $labels.code }}. Run rowcast status, and see that entry of the runbook."
       - alert: RowcastRetainsWal
         expr: rowcast_retained_wal_bytes > 5e9
         for: 10m
@@ -43,7 +43,7 @@ groups:
         annotations:
           summary: "{{ $value }} events for {{ $labels.endpoint }} are in the error log."
       - alert: RowcastIsSlow
-        expr: histogram_quantile(0.99, sum by (job, endpoint, le) (rate(rowcast_commit_to_confirm_seconds_bucket[5m]))) > 30
+        expr: histogram_quantile(0.99, sum by (job, source, endpoint, le) (rate(rowcast_commit_to_confirm_seconds_bucket[5m]))) > 30
         for: 15m
         labels: {severity: ticket}
         annotations:

@@ -44,6 +44,7 @@ need_test_tools() {
   command -v chromedriver >/dev/null || need_packages chromium chromium-driver
   need_python_libraries
   need_node_libraries
+  install_peer
   # Newer releases have promtool in a package of its own.
   command -v promtool >/dev/null || need_packages "$(apt-cache show promtool 2>/dev/null | grep -q ^Version && echo promtool || echo prometheus)"
 }

@@ -87,6 +87,8 @@ begin
         when 'save_redacted' then perform rowcast._save_redacted(given, payloads);
         when 'report_fault' then perform rowcast._report_fault(given ->> 'cause');
         when 'report_gap' then perform rowcast._report_gap(given ->> 'cause');
+        when 'report_take_over' then
+            perform rowcast._report_take_over((given -> 'endpoint_id')::bigint, given ->> 'cause');
         when 'report_upkeep' then perform rowcast._report_upkeep(given ->> 'task', given ->> 'cause');
         when 'report_backfill' then perform rowcast._report_backfill(given);
         when 'start_backfill' then return rowcast._backfill_start((given -> 'id')::bigint);

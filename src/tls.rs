@@ -1,14 +1,17 @@
-//! Verifying a server's certificate, for PostgreSQL and for endpoints.
+//! Verifying a server's certificate and showing one's own, for PostgreSQL and for endpoints.
 //!
 //! The web's rules refuse the self-signed certificate that `openssl req -x509` writes: it is marked as an authority,
 //! and has only a common name. So one that is itself trusted needs only to be current and to name the host.
 
+use std::fmt::Display;
+use std::path::Path;
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{WantsClientCert, verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::crypto::{self, WebPkiSupportedAlgorithms};
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{
     CertificateError, ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore, SignatureScheme,
@@ -17,6 +20,8 @@ use rustls::{
 use x509_cert::Certificate;
 use x509_cert::der::oid::db::{rfc4519, rfc5280};
 use x509_cert::der::{Decode, Encode};
+
+use crate::blocking;
 
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but keeps the binary small and its build short")]
 pub fn crypto_provider() -> Arc<crypto::CryptoProvider> {
@@ -42,6 +47,34 @@ pub fn client(
     let verifier = Verifier { trusted, naming, algorithms: provider.signature_verification_algorithms };
     let builder = ClientConfig::builder_with_provider(provider).with_protocol_versions(versions)?;
     Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)))
+}
+
+/// `identity` has the files of a certificate and of its key.
+pub async fn identified(
+    builder: ConfigBuilder<ClientConfig, WantsClientCert>,
+    identity: Option<(&Path, &Path)>,
+) -> Result<ClientConfig, String> {
+    let Some((certificate, key)) = identity else { return Ok(builder.with_no_client_auth()) };
+    let private_key = PrivateKeyDer::from_pem_slice(&read_pem(key).await?).map_err(|error| unusable(key, error))?;
+    builder
+        .with_client_auth_cert(read_certificates(certificate).await?, private_key)
+        .map_err(|error| unusable(certificate, error))
+}
+
+pub async fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
+    match CertificateDer::pem_slice_iter(&read_pem(path).await?).collect::<Result<Vec<_>, _>>() {
+        Ok(certificates) if certificates.is_empty() => Err(unusable(path, "it holds no certificate")),
+        other => other.map_err(|error| unusable(path, error)),
+    }
+}
+
+async fn read_pem(path: &Path) -> Result<Vec<u8>, String> {
+    let bytes = blocking::read(path).await.map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).into())
+}
+
+fn unusable(path: &Path, cause: impl Display) -> String {
+    format!("cannot use {} as an unencrypted PEM file: {cause}", path.display())
 }
 
 #[derive(Debug)]

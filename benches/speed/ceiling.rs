@@ -127,7 +127,7 @@ pub fn bare_socket(db: &Database, rows: usize) -> f64 {
         let (mut count, mut halfway) = (0, Instant::now());
         while count < rows {
             match stream.take().unwrap() {
-                Some(Item::Data(message)) if b"IUD".contains(&message[0]) => {
+                Some(Item::Data(_, message)) if b"IUD".contains(&message[0]) => {
                     count += 1;
                     halfway = if count == rows / 2 { Instant::now() } else { halfway };
                 }

@@ -112,7 +112,7 @@ pub fn each_workload(bench: &Bench) {
     }
 }
 
-fn rate_to(written: &Written, url: &str, options: &Value, events: usize) -> [f64; 3] {
+pub fn rate_to(written: &Written, url: &str, options: &Value, events: usize) -> [f64; 3] {
     let db = written.copy("");
     db.sql(&format!("select rowcast.add_endpoint('mq', '{url}', '{options}')"));
     rate_by(CONFIRMED, &db, &db.daemon(), events)

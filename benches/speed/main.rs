@@ -11,6 +11,7 @@ mod ceiling;
 mod documents;
 mod drain;
 mod latency;
+mod migration;
 mod order;
 mod privacy;
 mod report;
@@ -26,6 +27,8 @@ fn main() {
     drain::each_kind(bench);
     drain::each_workload(bench);
     drain::ten_times(bench);
+    migration::debezium_format(bench);
+    migration::idle_databases(bench);
     backlog::spill_and_drain(bench);
     order::merged_drain(bench);
     order::transaction_fields(bench);

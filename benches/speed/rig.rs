@@ -1,6 +1,5 @@
 //! The servers, the two readers, and timing them.
 
-use std::process::Command;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
@@ -28,8 +27,14 @@ pub fn add_peer_slot(db: &Database) {
 }
 
 pub fn debezium(db: &Database, broker_url: &str, queue: &Queue, settings: &[&str]) -> Daemon {
-    let mut peer = Command::new(in_repository("benches/peer/debezium"));
-    Daemon::spawn(peer.args([&db.url, broker_url, &queue.name, "peer", "peer"]).args(settings))
+    peer::debezium(db, "peer", broker_url, &queue.name, settings)
+}
+
+/// Over the same part of the events as `rate_by`.
+pub fn debezium_discarding(db: &Database, settings: &[&str], events: usize) -> [f64; 3] {
+    let peer = peer::debezium(db, "peer", "count", "-", settings);
+    let last_count = |log: String| log.lines().rev().find_map(|line| line.strip_prefix("events ")?.parse().ok());
+    rate(&peer, events / 10 * 9, || last_count(peer.log()).unwrap_or(0))
 }
 
 /// A stopped server with changes that nobody has read. Each run gets a copy.

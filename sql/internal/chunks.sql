@@ -21,7 +21,8 @@ begin
                 'done', false))
         from rowcast._backfill_states b
         join rowcast._entities e on e.id = b.entity_id
-        where b.state in ('running', 'failing')));
+        where b.state in ('running', 'failing')
+          and b.endpoint_id not in (select id from rowcast._awaiting_endpoints)));
 end $$;
 
 create or replace function rowcast._backfill_start(backfill bigint)

@@ -10,6 +10,7 @@ begin
     from rowcast._endpoints p
     cross join lateral (
         select p.options ? 'bundle_by' as by_transaction,
+               p.options @> '{"format": "debezium"}' as is_debezium,
                bool_or(s.name = 'coalesce' and s.value <> 'off') as coalesces,
                bool_or(s.name = 'order' and s.value = 'strict') as is_strict
         from rowcast._effective_settings s
@@ -38,7 +39,25 @@ begin
              jsonb_typeof(p.options -> 'headers') = 'array' and p.options -> 'headers' <> '[]'
              or concat(p.options ->> 'routing_key', p.options ->> 'session_id') ~ '\{(?!source\})'),
          'cannot both bundle by transaction and route by an event''s fields, because a bundle''s events differ in them',
-         'Leave out headers, and any field but {source} in routing_key and session_id.')
+         'Leave out headers, and any field but {source} in routing_key and session_id.'),
+        (not is_debezium and (
+             p.options ? 'debezium'
+             or concat(p.options ->> 'routing_key', p.options ->> 'topic', p.options ->> 'exchange')
+                 ~ '\{(topic|key)\}'),
+         'has the option debezium, {topic} or {key}, which are for the format debezium',
+         'Give it that format.'),
+        (is_debezium and (p.options ?| '{prefix,bundle_by}' or p.url like 'eventgrid:%' or exists (
+             select from rowcast._settings s where (s.name, s.endpoint_id) = ('bundle_size', p.id) and value <> '1')),
+         'cannot have the format debezium with a prefix, bundles or Event Grid, because Debezium''s records have none',
+         'Leave those out. topic.prefix goes in the option debezium.'),
+        (p.options ? 'body' and p.options ->> 'format' <> 'rowcast',
+         'cannot have both a body and a format, because the body is its format',
+         'Leave one out.'),
+        (p.options ->> 'exchange_type' = 'direct' and p.options ? 'queue'
+             and coalesce(p.options ->> 'routing_key', case when not (is_debezium or by_transaction) then '{' end)
+                 like '%{%',
+         'cannot bind its queue to a direct exchange, because its routing key is not always the same',
+         'Give a routing_key without fields, or leave queue out and bind it yourself.')
     ) c (is_impossible, cause, remedy)
     where coalesce(p.name = endpoint, not p.restricted) and not p.removed and not p.listens and c.is_impossible;
 end $$;

@@ -72,6 +72,10 @@ from rowcast._endpoints p, lateral (
     union
     select match[1]
     from regexp_matches(concat(p.options ->> 'routing_key', p.options ->> 'topic'), '\{data\.([^{}]+)\}', 'g') match
+    union
+    select match[1]
+    from rowcast._body_strings(p.options ->> 'body') string,
+         regexp_matches(string, '\{(?:data|before|key|old_key)\.([^{}]+)\}', 'g') match
 ) named (name)
 where exists (select from rowcast._activations where endpoint_id = p.id and active)
   and not exists (
@@ -91,10 +95,10 @@ language plpgsql stable as $$
 begin
     perform rowcast._refuse(
         format('endpoint %s names the column %L in its options, and no table or event has it', endpoint.name, name),
-        'Correct its headers, routing_key or topic.',
+        'Correct its headers, routing_key, topic or body.',
         'undefined_column')
     from rowcast._lacking_columns lacking
-    where endpoint.options ?| '{headers,routing_key,topic}'
+    where endpoint.options ?| '{headers,routing_key,topic,body}'
       and endpoint_id = endpoint.id
       and not exists (
           select
@@ -103,6 +107,20 @@ begin
           where attname = lacking.name and c.oid >= 16384 and relnamespace <> 'rowcast'::regnamespace)
       and not exists (
           select from rowcast._versions where fields @> jsonb_build_array(jsonb_build_object('name', lacking.name)));
+end $$;
+
+-- Their activations have no routes yet. Until then another reader sends the changes, and its slot keeps the rest.
+create or replace view rowcast._awaiting_endpoints as
+select id, name, options ->> 'take_over' as slot
+from rowcast._endpoints p
+where options ? 'take_over' and not removed and not exists (select from rowcast._take_overs where endpoint_id = p.id);
+
+create or replace function rowcast._switch_lanes(target bigint)
+returns void
+language plpgsql as $$
+begin
+    perform rowcast._lock_routing(), rowcast._switch(entity_id)
+    from (select distinct entity_id from rowcast._activations where endpoint_id = target and active order by 1) lanes;
 end $$;
 
 -- With keep_secrets, a URL that has none of its own and is otherwise unchanged keeps those that are stored.
@@ -143,6 +161,8 @@ begin
     perform convert_to(given_url || given::text, 'UTF8');
     parts := rowcast._split_url(given_url);
     given := jsonb_strip_nulls(jsonb_build_object('address', parts.address)) || given;
+    -- As text, because a configuration file could not say null.
+    given := given || jsonb_strip_nulls(jsonb_build_object('body', given ->> 'body'));
     perform rowcast._check_options(caller, parts.url, given, listens);
     if keep_secrets and before.url = parts.url then
         select
@@ -156,6 +176,13 @@ begin
         perform rowcast._refuse('the endpoint has both a secret and a password', 'Take the password out of the URL.');
     elsif parts.url ~ '^(eventgrid|sb):' and parts.password is null and not given ? 'secret' then
         perform rowcast._refuse('the endpoint needs its access key', 'Name it in the option secret.');
+    elsif given ? 'take_over' and not before.options ? 'take_over'
+        and exists (select from rowcast._activations where endpoint_id = before.id and active)
+        and not exists (select from rowcast._take_overs where endpoint_id = before.id)
+    then
+        perform rowcast._refuse(
+            format('endpoint %s is sending already, and take_over would stop that', name),
+            'Leave the option out.');
     -- A removed endpoint's errors pass to the next one of its name.
     elsif not is_manager and exists (
         select from rowcast._endpoints e where e.name = _put_endpoint.name and not rowcast._acts_as(caller, owner))
@@ -204,6 +231,9 @@ begin
     perform rowcast._store_setting(caller, key, value, _put_endpoint.name)
     from jsonb_each_text(given)
     where key = any (settings);
+    perform rowcast._switch_lanes(target)
+    where (before.options ? 'take_over', before.options @> '{"format": "debezium"}')
+        <> (given ? 'take_over', given @> '{"format": "debezium"}');
     perform rowcast._config_changed();
 end $$;
 

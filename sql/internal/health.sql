@@ -86,8 +86,10 @@ select * from rowcast._view_findings
 union all
 select * from rowcast._pattern_findings
 union all
+select * from rowcast._take_over_findings
+union all
 select 'problem', 'column_lost',
-    format('endpoint %s routes by the column %s, which none of its entities has', p.name, lacking.name),
+    format('endpoint %s names the column %s, which none of its entities has', p.name, lacking.name),
     'Change that option with rowcast.alter_endpoint.'
 from rowcast._endpoints p
 join rowcast._lacking_columns lacking on lacking.endpoint_id = p.id

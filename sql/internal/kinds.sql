@@ -1,16 +1,18 @@
 -- The kinds of endpoint, and the checks of their URLs and options. No message quotes a URL or a value.
 
 create or replace view rowcast._kinds (scheme, kind, form, options, bundles, for_subscribers) as
-with shared (options) as (values ('{format,prefix,max_bytes}'::text[]))
+with shared (options) as (values ('{format,prefix,max_bytes,body,debezium}'::text[]))
 select scheme, kind, form,
-       own || case when kind <> 'history' then shared.options end
+       own || '{take_over}'::text[] || case when kind <> 'history' then shared.options end
+           || case when 'ca_file' = any (own) then '{cert_file,key_file}'::text[] end
            -- Kafka orders only within a partition, which it picks by the row's key.
            || case when bundles and kind <> 'kafka' then '{bundle_by}'::text[] end,
        bundles, for_subscribers
 from shared, (
     values
         ('{amqp,amqps}'::text[], 'amqp', 'amqp://user@host:port/vhost',
-            '{secret,exchange,queue,routing_key,message_id,headers,ca_file}'::text[], true, true),
+            '{secret,exchange,exchange_type,queue,routing_key,message_id,headers,static_headers,content_type,priority,
+              expiration,ca_file}'::text[], true, true),
         ('{rabbitmq-stream,rabbitmq-stream+tls}', 'stream', 'rabbitmq-stream://user@host:port/vhost',
             '{secret,stream,partitions,headers,ca_file}', false, true),
         ('{https}', 'webhook', 'https://host/path', '{secret,headers,parallel,proxy,ca_file}', true, true),
@@ -27,7 +29,7 @@ from shared, (
         ('{noop}', 'noop', null, '{}', true, false)
 ) kinds (schemes, kind, form, own, bundles, for_subscribers), unnest(schemes) scheme
 union all
-select scheme, 'custom', null, '{secret,bundle_by}' || c.options || shared.options, true, false
+select scheme, 'custom', null, '{secret,bundle_by,take_over}' || c.options || shared.options, true, false
 from rowcast._custom_kinds c, shared;
 
 create or replace function rowcast._register_kinds(kinds jsonb)
@@ -165,8 +167,10 @@ return (
     from array_cat(
         '{event,entity,category,legal_entity,source}'::text[],
         case option
-            when 'message_id' then '{control_number,installation}'::text[]
+            when 'message_id' then '{control_number,installation,uuid}'::text[]
             when 'session_id' then '{key}'
+            when 'routing_key' then '{topic,key}'
+            when 'topic' then '{topic}'
         end) names
     where (template ~ format('^([^{}]|\{(%s|data\.[^{}]+)\})*$', array_to_string(names, '|'))) is not true);
 
@@ -177,7 +181,7 @@ language plpgsql stable as $$
 declare
     word constant text := case when jsonb_typeof(value) = 'string' then value #>> '{}' end;
     number constant numeric := case when value::text ~ '^\d+$' then value::numeric end;
-    is_map constant boolean := name = 'properties' or name = 'headers' and kind = 'webhook';
+    is_map constant boolean := name in ('properties', 'static_headers') or name = 'headers' and kind = 'webhook';
     entry record;
 begin
     if is_map and jsonb_typeof(value) = 'object' then
@@ -195,6 +199,12 @@ begin
                     'each header as printable ASCII text, and none that rowcast sets itself, unlike %L',
                     entry.key
                 );
+            elsif name = 'static_headers' and (
+                entry.type in ('object', 'array', 'null')
+                or entry.key !~ '^(?!B?CC$)[!-~]{1,128}$'
+                or octet_length(value::text) > 1000
+            ) then
+                return 'at most 1,000 bytes of text, numbers and booleans, under ASCII names other than CC and BCC';
             -- The first keep the promises, and the others would load or run code on the daemon's machine.
             elsif name = 'properties' and (
                 entry.type in ('object', 'array', 'null')
@@ -211,15 +221,18 @@ begin
         when is_map then 'a JSON object of names and values'
         when name = 'secret' and (word ~ '^[A-Za-z0-9_-]{1,100}$') is not true
             then 'the name of a secret, in letters, digits, _ and -'
-        when name = 'format' and (word in ('rowcast', 'cloudevents', 'dynamics')) is not true
-            then 'rowcast, cloudevents or dynamics'
+        when name = 'format' and (word in ('rowcast', 'cloudevents', 'debezium', 'dynamics')) is not true
+            then 'rowcast, cloudevents, debezium or dynamics'
+        when name = 'debezium' then rowcast._expected_debezium(value)
+        when name = 'body' then rowcast._expected_body(word)
+        when name = 'take_over' and (word ~ '^[a-z0-9_]{1,63}$') is not true then 'the name of a replication slot'
         when name = 'prefix' and (word ~ '^[A-Za-z0-9._-]{1,100}$') is not true
             then 'at most 100 letters, digits, _, . and -, such as acme.'
         when name = 'max_bytes' and (number between 1000 and 2e9) is not true
             then 'a number of bytes from 1000 to 2000000000'
         when name = 'bundle_by' and word is distinct from 'transaction' then 'transaction'
         when kind = 'custom' then null
-        when name in ('exchange', 'queue', 'stream', 'address', 'event')
+        when name in ('exchange', 'queue', 'stream', 'address', 'event', 'content_type')
             and (octet_length(convert_to(word, 'UTF8')) between 1 and 255) is not true
             then 'a name of 1 to 255 bytes'
         when name in ('routing_key', 'topic', 'message_id', 'session_id') then rowcast._expected_template(name, word)
@@ -230,11 +243,15 @@ begin
         ) then 'a list of at most 64 names: category, event, legal_entity or a column (RabbitMQ reserves CC and BCC)'
         when name in ('partitions', 'parallel') and (number between 1 and 128) is not true
             then 'a whole number from 1 to 128'
+        when name = 'exchange_type' and (word in ('topic', 'direct', 'fanout', 'headers')) is not true
+            then 'topic, direct, fanout or headers'
+        when name = 'priority' and (number <= 255) is not true then 'a whole number from 0 to 255'
+        when name = 'expiration' and (number < 2 ^ 32) is not true then 'a whole number of milliseconds'
         when name = 'data_as' and (word in ('object', 'string')) is not true
             then 'object or string'
         when name = 'proxy' and (word ~ '^https?://([^:@/]+:\{secret\.[^}]+\}@)?[^@/\s]+/?$') is not true
             then 'a URL like http://proxy:3128, with any password as {secret.NAME}'
-        when name = 'ca_file' and (word like '/%') is not true
+        when name in ('ca_file', 'cert_file', 'key_file') and (word like '/%') is not true
             then 'the absolute path of a PEM file on the daemon''s machine'
     end;
 end $$;
@@ -244,7 +261,10 @@ returns void
 language plpgsql stable as $$
 declare
     kind constant rowcast._kinds := rowcast._kind(url);
-    own constant text[] := case when listens then '{secret,queue,exchange,event,ca_file}' else kind.options end;
+    own constant text[] := case
+        when listens then '{secret,queue,exchange,event,ca_file,cert_file,key_file}'
+        else kind.options
+    end;
     known constant text[] := own || array(select name from rowcast._setting_definitions where per_endpoint);
     required constant text := case when listens then 'queue' when kind.kind = 'amqp1' then 'address' end;
 begin
@@ -266,9 +286,11 @@ begin
                 else 'Name the queue or topic, as in /queues/orders for RabbitMQ 4, or orders for Service Bus.'
             end
         );
-    elsif given ? 'ca_file' and kind.scheme in ('amqp', 'amqp1', 'rabbitmq-stream', 'kafka') then
+    elsif given ? 'key_file' and not given ? 'cert_file' then
+        perform rowcast._refuse('key_file has no use without cert_file', 'Name the certificate''s file too.');
+    elsif given ?| '{ca_file,cert_file}' and kind.scheme in ('amqp', 'amqp1', 'rabbitmq-stream', 'kafka') then
         perform rowcast._refuse(
-            'ca_file has no use without TLS',
+            format('%s has no use without TLS', case when given ? 'ca_file' then 'ca_file' else 'cert_file' end),
             format(
                 'Start the URL with %s%s://.',
                 kind.scheme,
@@ -287,10 +309,11 @@ begin
             'insufficient_privilege'
         );
     elsif not rowcast._holds(caller, 'manage_endpoints')
-        and (given ?| '{secret,ca_file,proxy,endpoints_per_event}' or concat(url, given) ~ '\{secret\.')
+        and (given ?| '{secret,ca_file,cert_file,take_over,proxy,endpoints_per_event}'
+             or concat(url, given) ~ '\{secret\.')
     then
         perform rowcast._refuse(
-            'secret, ca_file, proxy and endpoints_per_event take the privilege manage_endpoints',
+            'secret, ca_file, cert_file, take_over, proxy and endpoints_per_event take the privilege manage_endpoints',
             'Put your own password in the URL.',
             'insufficient_privilege'
         );

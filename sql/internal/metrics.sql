@@ -61,7 +61,7 @@ language sql as $$
         select 'limit_used_events', 'Events in a limit''s fullest window', labels, used
         from limits
     )
-    select jsonb_agg(gauge order by gauge ->> 'name')
+    select jsonb_build_object('source', (select source from status), 'gauges', jsonb_agg(gauge))
     from (
         select jsonb_build_object(
             'name', 'rowcast_' || name,

@@ -77,7 +77,11 @@ end $$;
 create or replace function rowcast._publishing_lock(relation regclass)
 returns text
 language sql stable
-return case (select relreplident from pg_class where oid = relation) when 'f' then 'share' else 'access exclusive' end;
+return (
+    select case when c.relreplident = 'f' or e.old_row <> 'full' then 'share' else 'access exclusive' end
+    from pg_class c
+    left join rowcast._entities e on e.relation = c.oid
+    where c.oid = _publishing_lock.relation);
 
 create or replace function rowcast._publish_together(entities bigint[], attempts integer)
 returns void
@@ -109,6 +113,7 @@ language plpgsql as $$
 declare
     postponed constant bigint[] := string_to_array(current_setting('rowcast.applying'), ',')::bigint[];
     simple bigint[];
+    joining regclass[];
     entity rowcast._entities;
     takes_lock boolean;
 begin
@@ -118,6 +123,15 @@ begin
         from (select e, id from rowcast._entities e where id = any (postponed) order by id offset 0) chosen
         where rowcast._is_simply_published(e, attempts));
     perform rowcast._switch(id) from unnest(simple) id;
+    -- The loop would lock these one by one, and never get past writers that take them in another order.
+    joining := array(
+        select relation
+        from (select e, e.* from rowcast._entities e where id = any (postponed) and id <> all (simple) offset 0) chosen
+        where membership is null and rowcast._is_active(id) and (rowcast._plan(e)).publish
+            and has_table_privilege(relation, 'update, delete, truncate'));
+    perform rowcast._lock_together(
+        joining || array(select relation from rowcast._entities where id = any (simple)), attempts)
+    where joining <> '{}' and cardinality(joining) + cardinality(simple) > 1;
     for entity in select * from rowcast._entities where id = any (postponed) and id <> all (simple) order by id loop
         takes_lock := (rowcast._plan(entity)).work or rowcast._is_view(entity.id);
         begin

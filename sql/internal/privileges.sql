@@ -21,7 +21,7 @@ from (values
     ('call', '{suppress}', '{suppress}'),
     ('call', '{raise,manage_endpoints}', '{cancel_event}'),
     ('call', '{manage_security}', '{grant_privilege,revoke_privilege,assign_event,unassign_event}'),
-    ('call', '{}', '{set_source,create_slot,recover,start_slot}'),
+    ('call', '{}', '{set_source,create_slot,recover,start_slot,take_over,take_over_state}'),
 
     ('grant', '{raise}', '{raise,set_context}'),
     ('grant', '{raise,manage_endpoints}', '{scheduled}'),

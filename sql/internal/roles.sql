@@ -101,5 +101,5 @@ begin
     from rowcast._api
     where access = 'call'
       and name <> 'create_slot'
-      and name in (select proname from pg_proc where pronamespace = 'rowcast'::regnamespace);
+      and (name = 'take_over' or name in (select proname from pg_proc where pronamespace = 'rowcast'::regnamespace));
 end $$;

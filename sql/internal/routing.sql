@@ -92,6 +92,11 @@ begin
             where relation = any (rowcast._lineage(entity.relation)::regclass[]) and included_columns is not null
             limit 1), '{}')
         || coalesce((
+            select '{"shows_lsn": true}'::jsonb
+            from rowcast._endpoints
+            where id in (select endpoint_id from unnest(routes)) and options ->> 'format' = 'debezium'
+            limit 1), '{}')
+        || coalesce((
             -- A document that is unchanged is sent only where an endpoint may lack it.
             select jsonb_build_object(
                 'is_view', true, 'reading_id', reading_id, 'sources', sources, 'skip_unchanged', false)
@@ -115,7 +120,12 @@ begin
         return null;
     end if;
     return nullif(
-        rowcast._routing(entity, array(select a from rowcast._activations a where entity_id = entity.id and active)),
+        rowcast._routing(entity, array(
+            select a
+            from rowcast._activations a
+            where entity_id = entity.id
+              and active
+              and endpoint_id not in (select id from rowcast._awaiting_endpoints))),
         last);
 end $$;
 

@@ -57,7 +57,7 @@ begin
             rowcast._truncate_if_empty('rowcast._requests'),
             rowcast._truncate_if_empty('rowcast._signals', 8000000);
     perform rowcast._sweep_backfills(), rowcast._sweep_subscriptions();
-    perform rowcast._merge_redactions(), rowcast._sweep_erasures();
+    perform rowcast._merge_redactions(), rowcast._sweep_erasures(), rowcast._sweep_take_overs();
     delete from rowcast._traffic where minute < now() - interval '1 day';
     delete from rowcast._tails where pid not in (select pid from pg_stat_activity);
     return rowcast._trim_trace() or rowcast._sweep_readings() or rowcast._expire_history() or rowcast._trim_history()

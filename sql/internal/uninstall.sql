@@ -66,7 +66,7 @@ create or replace function rowcast._drop_everything()
 returns void
 language plpgsql set client_min_messages = warning as $$
 declare
-    slot constant name := (select slot_name from rowcast._slot);
+    slots constant name[] := array(select slot_name from rowcast._slot union select slot_name from rowcast._slot_copies);
 begin
     perform rowcast._reconcile(id, 6) from rowcast._entities;
     perform set_config('rowcast.reconciling', 'on', true);
@@ -74,7 +74,7 @@ begin
     drop publication if exists rowcast;
     drop schema rowcast, rowcast_handlers cascade;
     -- Last, because it cannot be rolled back.
-    perform pg_drop_replication_slot(slot) where slot is not null;
+    perform pg_drop_replication_slot(slot) from unnest(slots) slot;
 end $$;
 
 -- A transaction for each table, so that waiting for a busy one keeps no other locked.

@@ -137,7 +137,7 @@ select name as endpoint,
 from rowcast._endpoints
 where not removed
   and url ~ '^amqps?:'
-  and not options ?| '{format,prefix,bundle_by}'
+  and not options ?| '{format,body,prefix,bundle_by}'
   and ((select privileges from rowcast._reader) && '{monitor,view_catalog,activate,manage_endpoints}'
        or pg_has_role(owner, 'usage'));
 

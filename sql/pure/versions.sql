@@ -106,6 +106,8 @@ begin
             'nullable', not attnotnull,
             'label', col_description(attrelid, attnum),
             'schema', rowcast._type_schema(shown.type, shape.numbers_as_strings))
+            || jsonb_strip_nulls(jsonb_build_object(
+                'modifier', case when shown.type = atttypid then nullif(atttypmod, -1) end))
         from pg_attribute, rowcast._shown_type(shape.masks, attname, atttypid) shown (type)
         where attrelid = shape.relation and attnum > 0 and not attisdropped and attname <> all (shape.hidden_columns)
         order by attnum));
@@ -239,6 +241,7 @@ begin
         properties := properties
             || jsonb_build_object('data', data, 'unavailable', words, 'malformed', words)
             || '{"key": {"type": "object"}, "coalesced": {"type": "integer"}, "masked": {"type": "object"}}'
+            || '{"lsn": {"type": "integer"}}'
             || case word
                 when 'updated'
                     then jsonb_build_object('before', data, 'changed', words) || '{"old_key": {"type": "object"}}'

@@ -14,6 +14,7 @@ mod marking;
 mod places;
 mod reader;
 mod table;
+mod take_over;
 mod taken_keys;
 mod tracer;
 mod views;
@@ -29,6 +30,7 @@ pub use reader::Reader;
 use self::backfill::Mark;
 use self::entities::Entities;
 use self::table::Table;
+use self::take_over::Request;
 use self::taken_keys::TakenKeys;
 use self::tracer::{Occasion, Tracer};
 use crate::model::{
@@ -88,6 +90,10 @@ pub struct Capture {
     turn: HashMap<LaneId, ControlNumber>,
     /// This transaction's, which cover all of its changes.
     erasures: Vec<ErasureId>,
+    /// Of the message at hand.
+    lsn: Lsn,
+    /// Its events must come before the next message's.
+    take_over: Option<Request>,
 }
 
 impl Capture {
@@ -112,6 +118,8 @@ impl Capture {
             cause: None,
             turn: HashMap::new(),
             erasures: Vec::new(),
+            lsn: Lsn::default(),
+            take_over: None,
         };
         routings.into_iter().for_each(|routing| capture.switch(routing));
         capture
@@ -242,7 +250,9 @@ impl Capture {
                 && entity.routing.inheritors.iter().all(|inheritor| all.contains(inheritor))
             {
                 self.truncated.insert(entity.routing.entity_id);
+                self.renderer.lsn = entity.routing.shows_lsn.then_some(self.lsn.0);
                 entity.truncate(number, &mut self.renderer, &mut self.rendered);
+                self.renderer.lsn = None;
                 let occasion = Occasion::new(entity, &self.position, &self.renderer, &self.rendered, &self.suppression);
                 self.tracer.other(&occasion, Kind::Truncated.word(), None, &mut out.traced);
                 self.emit_unless_suppressed(out);
@@ -297,7 +307,9 @@ impl Capture {
                 let runs = self.backfills.values_mut().filter(|run| Some(run.table) == entity.routing.table);
                 runs.for_each(|run| run.note(transaction, number, &change));
                 if !self.suppression.is_for_all {
+                    self.renderer.lsn = entity.routing.shows_lsn.then_some(self.lsn.0);
                     entity.change(number, &change, &mut self.renderer, &mut self.rendered);
+                    self.renderer.lsn = None;
                 }
                 let occasion = Occasion::new(entity, &self.position, &self.renderer, &self.rendered, &self.suppression);
                 self.tracer.row(&occasion, &change, &mut out.traced);
@@ -313,6 +325,7 @@ impl Capture {
             b"documents" => self.documents(detail, data, out)?,
             b"rows" => self.existing_rows(detail, data, out)?,
             b"turn" => self.end_turn(serde_json::from_str(detail)?, out),
+            b"take_over" if self.follows_routing => self.request_take_over(detail, data, out)?,
             b"suppress" => self.suppression.is_for_all = true,
             b"suppress_for" => _ = self.suppression.endpoints.insert(serde_json::from_str(detail)?),
             b"erase" => self.erasures.push(serde_json::from_str(detail)?),

@@ -13,25 +13,28 @@ use super::endpoints::{EndpointCommand, ListenerCommand};
 use super::entities::EntityCommand;
 use super::events::{EventCommand, SubscriptionCommand};
 use super::history::HistoryCommand;
+use super::import::ImportCommand;
 use super::roles::RoleCommand;
 use super::rows::Trace;
 use super::setup::Answer;
 use super::stored::{BacklogCommand, ErrorsCommand};
+use super::take_over::TakeOver;
 
 /// Turns PostgreSQL changes into events with control numbers, and publishes them to RabbitMQ.
 #[derive(Parser)]
 #[command(name = "rowcast", version)]
 pub struct Arguments {
-    /// A libpq URL or keyword string; without one, the PG* variables are used
+    /// A libpq URL or keyword string; without one, the PG* variables are used. For run it may be repeated
     #[arg(
         short,
         long,
         global = true,
         env = "ROWCAST_DATABASE",
         hide_env_values = true,
+        value_delimiter = '\n',
         help_heading = "Global options"
     )]
-    pub database: Option<String>,
+    pub database: Vec<String>,
     /// Print listings as JSON
     #[arg(long, global = true, help_heading = "Global options")]
     pub json: bool,
@@ -68,7 +71,7 @@ pub enum Command {
     },
     /// Run the daemon; a second one stands by
     Run {
-        /// Serve /metrics and /healthz here, such as 127.0.0.1:9464
+        /// Serve /metrics, /healthz and /livez here, such as 127.0.0.1:9464
         #[arg(long, value_name = "ADDR", env = "ROWCAST_LISTEN")]
         listen: Option<String>,
     },
@@ -184,6 +187,11 @@ pub enum Command {
         #[arg(long)]
         prune: bool,
     },
+    /// Print the configuration that does what another tool's does
+    #[command(subcommand)]
+    Import(ImportCommand),
+    /// Continue where the reader of another slot stops, with nothing missing and no new snapshot
+    TakeOver(TakeOver),
     /// Serve the web console on loopback, as the role that connects
     Console {
         /// By default any that is free

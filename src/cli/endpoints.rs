@@ -79,7 +79,7 @@ pub struct EndpointOptions {
     /// Send as headers: category, event, legal_entity or columns
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     headers: Option<Vec<String>>,
-    /// rowcast, cloudevents or dynamics
+    /// rowcast, cloudevents, debezium or dynamics
     #[arg(long)]
     format: Option<String>,
     /// Put this before event names

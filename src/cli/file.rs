@@ -27,7 +27,7 @@ pub async fn export(api: &Api) -> Outcome {
 /// Returns the number of changes.
 pub async fn apply(api: &Api, path: &Path, prune: bool, dry_run: bool) -> Outcome<usize> {
     let name = path.display();
-    let text = read(path).map_err(|error| Failure::Message(format!("cannot read {name}: {error}")))?;
+    let text = read(path)?;
     // Only the line's number, because the line may hold a password.
     let mistake = |offset: Option<usize>, cause: &str| {
         let line = offset
@@ -62,7 +62,11 @@ pub async fn apply(api: &Api, path: &Path, prune: bool, dry_run: bool) -> Outcom
     Ok(changes.len())
 }
 
-fn read(path: &Path) -> io::Result<String> {
+pub fn read(path: &Path) -> Outcome<String> {
+    read_text(path).map_err(|error| Failure::Message(format!("cannot read {}: {error}", path.display())))
+}
+
+fn read_text(path: &Path) -> io::Result<String> {
     let file = std::fs::File::open(if path == "-" { Path::new("/dev/stdin") } else { path })?;
     let text = io::read_to_string(file.take(MOST_BYTES + 1))?;
     if text.len() as u64 > MOST_BYTES {

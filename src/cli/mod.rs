@@ -10,6 +10,7 @@ mod entities;
 mod events;
 mod file;
 mod history;
+mod import;
 mod inspect;
 mod logging;
 mod output;
@@ -18,6 +19,7 @@ mod rows;
 mod setup;
 mod stored;
 mod tail;
+mod take_over;
 mod variables;
 
 use std::io::{self, Write};
@@ -122,8 +124,19 @@ fn without_passwords(mut message: String) -> String {
     message
 }
 
+/// At least one.
+fn databases(given: &[String]) -> postgres::Result<Vec<Settings>> {
+    let named: Vec<_> = given.iter().map(|text| text.trim()).filter(|text| !text.is_empty()).collect();
+    if named.is_empty() { vec![""] } else { named }.into_iter().map(Settings::from_environment).collect()
+}
+
 async fn execute(Arguments { database, json, command, .. }: Arguments) -> Outcome {
-    let settings = || Settings::from_environment(database.as_deref().unwrap_or_default());
+    let settings = || match <[_; 1]>::try_from(databases(&database)?) {
+        Ok([only]) => Ok(only),
+        Err(_) => {
+            Err(postgres::Error::Configuration("only run takes several databases\n  Name one with --database.".into()))
+        }
+    };
     let api = async || Api::connect(&settings()?, json).await;
     match command {
         Command::Completions { shell } => {
@@ -137,7 +150,9 @@ async fn execute(Arguments { database, json, command, .. }: Arguments) -> Outcom
         }
         Command::Init { source, allow_all_tables, .. } => setup::init(&settings()?, source, allow_all_tables).await,
         Command::Uninstall { discard } => setup::uninstall(&settings()?, discard).await,
-        Command::Run { listen } => Ok(daemon::run(&settings()?, listen.as_deref(), Stop::on_signal()?).await?),
+        Command::Run { listen } => {
+            Ok(daemon::run(&databases(&database)?, listen.as_deref(), Stop::on_signal()?).await?)
+        }
         Command::Doctor => inspect::doctor(&settings()?, json).await,
         Command::Recover { answer, above, backfill } => setup::recover(&api().await?, &answer, above, backfill).await,
         Command::Backfill(arguments) => backfill::execute(&api().await?, arguments).await,
@@ -146,6 +161,8 @@ async fn execute(Arguments { database, json, command, .. }: Arguments) -> Outcom
             let changes = file::apply(&api().await?, &file, prune, dry_run || check).await?;
             if check && changes > 0 { Err(Failure::Unhealthy) } else { Ok(()) }
         }
+        Command::Import(command) => import::import(&settings()?, command).await,
+        Command::TakeOver(arguments) => take_over::take_over(&api().await?, arguments).await,
         Command::Console { port } => {
             let (stop, console) = (Stop::on_signal()?, Console::open(settings()?, port).await?);
             output::say(&console.url)?;

@@ -50,12 +50,7 @@ async fn follow(store: Arc<Store>, table: &str) -> Outcome {
     output::note(&format!("Following {}. Press Ctrl-C to stop.", routing.name));
 
     secrets::load_mask().await;
-    let mut reader = Reader {
-        stream,
-        capture: Capture::of_one(routing, events, private_tables),
-        store: store.clone(),
-        offers: None,
-    };
+    let mut reader = Reader::new(stream, Capture::of_one(routing, events, private_tables), store.clone(), None);
     let mut checks = std::pin::pin!(keep_checking(&store));
     let mut documents = Documents::new(store.clone(), Caller::Tail);
     let mut out = BufWriter::new(io::stdout());

@@ -12,7 +12,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
+use futures_util::TryStreamExt;
+use futures_util::stream::FuturesUnordered;
 use tokio::time::{sleep, timeout};
+use tracing::{Instrument, Span};
 
 pub use self::error::Error;
 use self::error::Result;
@@ -33,44 +36,22 @@ const SETTLED_TERM: Duration = Duration::from_secs(10);
 const WRONG_PASSWORD: &str = "28P01";
 const NO_SUCH_DATABASE: &str = "3D000";
 
-/// Returns when stopped, or with an `Error::Configuration`. Everything else is retried for ever.
-pub async fn run(settings: &Settings, listen: Option<&str>, stop: Stop) -> Result<()> {
-    let metrics = Arc::new(Metrics::default());
+/// Returns when stopped, or with an `Error::Configuration`. Everything else is retried for ever, and among several
+/// databases so is one's wrong configuration.
+pub async fn run(databases: &[Settings], listen: Option<&str>, stop: Stop) -> Result<()> {
+    let metrics: Vec<_> = databases.iter().map(|_| Arc::new(Metrics::default())).collect();
     if let Some(address) = listen {
-        monitor::start(address, settings.clone(), metrics.clone()).await?;
+        monitor::start(address, databases.iter().cloned().zip(metrics.clone())).await?;
     }
-    let (least, most) = (Duration::from_millis(100), Duration::from_secs(2));
-    let backoff =
-        ExponentialBuilder::new().with_min_delay(least).with_max_delay(most).with_jitter().without_max_times();
-    let mut delays = backoff.build();
-    let mut daemon = Daemon {
-        service: Service::ready(),
-        stop,
-        metrics,
-        listeners: Listeners::default(),
-        settings_have_worked: false,
+    let (services, is_alone) = (Service::ready(databases.iter().map(|it| it.database.clone())), databases.len() == 1);
+    let serve = |((settings, metrics), service): ((&Settings, _), _)| {
+        let span = if is_alone { Span::none() } else { tracing::error_span!("run", database = %settings.database) };
+        let daemon =
+            Daemon { service, stop: stop.clone(), metrics, listeners: Listeners::default(), may_give_up: is_alone };
+        daemon.run(settings.clone()).instrument(span)
     };
-    loop {
-        let started = Instant::now();
-        match daemon.attempt(settings).await {
-            Ok(()) => delays = backoff.build(),
-            // Once the settings have worked, these are more likely a rotation or a restore in progress.
-            Err(Error::Postgres(error)) if !daemon.settings_have_worked && is_wrong_configuration(&error) => {
-                return Err(Error::Configuration(error.to_string()));
-            }
-            Err(stopped @ Error::Stopped(_)) => daemon.service.trouble(&stopped.to_string()),
-            Err(error) => daemon.service.trouble(&format!("retrying: {error}")),
-        }
-        if started.elapsed() > SETTLED_TERM {
-            delays = backoff.build();
-        }
-        if daemon.stop.interrupts(sleep(delays.next().unwrap_or(most))).await.is_none() {
-            break;
-        }
-    }
-    daemon.service.stopping();
-    tracing::info!("stopped");
-    Ok(())
+    let daemons: FuturesUnordered<_> = databases.iter().zip(metrics).zip(services).map(serve).collect();
+    daemons.try_collect().await
 }
 
 fn is_wrong_configuration(error: &postgres::Error) -> bool {
@@ -83,10 +64,38 @@ struct Daemon {
     stop: Stop,
     metrics: Arc<Metrics>,
     listeners: Listeners,
-    settings_have_worked: bool,
+    /// Once the settings have worked, a failure to log in is more likely a rotation or a restore in progress.
+    may_give_up: bool,
 }
 
 impl Daemon {
+    async fn run(mut self, settings: Settings) -> Result<()> {
+        let (least, most) = (Duration::from_millis(100), Duration::from_secs(2));
+        let backoff =
+            ExponentialBuilder::new().with_min_delay(least).with_max_delay(most).with_jitter().without_max_times();
+        let mut delays = backoff.build();
+        loop {
+            let started = Instant::now();
+            match self.attempt(&settings).await {
+                Ok(()) => delays = backoff.build(),
+                Err(Error::Postgres(error)) if self.may_give_up && is_wrong_configuration(&error) => {
+                    return Err(Error::Configuration(error.to_string()));
+                }
+                Err(stopped @ Error::Stopped(_)) => self.service.trouble(&stopped.to_string()),
+                Err(error) => self.service.trouble(&format!("retrying: {error}")),
+            }
+            if started.elapsed() > SETTLED_TERM {
+                delays = backoff.build();
+            }
+            if self.stop.interrupts(sleep(delays.next().unwrap_or(most))).await.is_none() {
+                break;
+            }
+        }
+        self.service.stopping();
+        tracing::info!("stopped");
+        Ok(())
+    }
+
     async fn attempt(&mut self, settings: &Settings) -> Result<()> {
         let stop = self.stop.clone();
         let Some(store) = stop.interrupts(self.become_leader(settings)).await.transpose()? else { return Ok(()) };
@@ -112,7 +121,7 @@ impl Daemon {
         let check = || within(CHECK_LIMIT, install::require_current(&store.session));
         check().await?;
         within(CHECK_LIMIT, install::preflight(&store.session)).await?;
-        self.settings_have_worked = true;
+        self.may_give_up = false;
         secrets::load_mask().await;
         store.prepare_to_lead().await?;
         while !store.try_to_lead().await? {

@@ -1,4 +1,5 @@
-//! `/metrics` and `/healthz`. They have a session of their own, so a scrape never delays the leader's.
+//! `/metrics`, `/healthz` and `/livez`. They have a session of their own in each database, so a scrape never delays
+//! the leader's.
 
 use std::io::ErrorKind;
 use std::sync::Arc;
@@ -9,12 +10,13 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
+use futures_util::future::join_all;
 use serde::de::DeserializeOwned;
 use tokio::net::TcpListener;
 use tokio::sync::Mutex;
 
 use super::{Error, Result};
-use crate::metrics::Metrics;
+use crate::metrics::{self, Gauges, Metrics, Scraped};
 use crate::postgres::{self, Settings, within};
 use crate::store::Store;
 
@@ -25,9 +27,13 @@ struct Monitor {
     settings: Settings,
     metrics: Arc<Metrics>,
     store: Mutex<Option<Store>>,
+    /// As the database last gave it; until then, that database's name.
+    source: Mutex<String>,
 }
 
-pub async fn start(address: &str, settings: Settings, metrics: Arc<Metrics>) -> Result<()> {
+type Monitors = State<Arc<[Monitor]>>;
+
+pub async fn start(address: &str, databases: impl Iterator<Item = (Settings, Arc<Metrics>)>) -> Result<()> {
     let listener = TcpListener::bind(address).await.map_err(|error| {
         // The last process may still be exiting, or the network still coming up.
         let passes = matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::AddrNotAvailable);
@@ -36,9 +42,16 @@ pub async fn start(address: &str, settings: Settings, metrics: Arc<Metrics>) -> 
         );
         if passes { Error::Busy(message) } else { Error::Configuration(message) }
     })?;
-    let monitor = Arc::new(Monitor { settings, metrics, store: Mutex::default() });
-    let routes = Router::new().route("/metrics", get(scrape)).route("/healthz", get(health)).with_state(monitor);
-    tokio::spawn(axum::serve(listener, routes).into_future());
+    let monitor = |(settings, metrics): (Settings, _)| Monitor {
+        source: settings.database.clone().into(),
+        settings,
+        metrics,
+        store: Mutex::default(),
+    };
+    // All run on the daemon's thread, so an answer shows that it is not stuck.
+    let routes =
+        Router::new().route("/metrics", get(scrape)).route("/healthz", get(health)).route("/livez", get("ok\n"));
+    tokio::spawn(axum::serve(listener, routes.with_state(databases.map(monitor).collect())).into_future());
     Ok(())
 }
 
@@ -57,19 +70,31 @@ impl Monitor {
         })
         .await
     }
+
+    async fn scrape(&self) -> Scraped<'_> {
+        let gauges: Option<Gauges> = self.ask("gauges").await.ok();
+        let mut source = self.source.lock().await;
+        gauges.iter().for_each(|gauges| source.clone_from(&gauges.source));
+        Scraped { source: source.clone(), metrics: &self.metrics, gauges }
+    }
+
+    async fn problem_codes(&self) -> Vec<String> {
+        self.ask("problem_codes").await.unwrap_or_else(|_| vec!["database_unreachable".into()])
+    }
 }
 
-async fn scrape(State(monitor): State<Arc<Monitor>>) -> impl IntoResponse {
-    let text = monitor.metrics.encode(monitor.ask("gauges").await.ok());
+async fn scrape(State(monitors): Monitors) -> impl IntoResponse {
+    let text = metrics::encode(join_all(monitors.iter().map(Monitor::scrape)).await);
     let content_type = [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")];
     text.map(|text| (content_type, text)).or(Err(StatusCode::INTERNAL_SERVER_ERROR))
 }
 
 /// Gives only the codes, because anyone who can reach the port can ask.
-async fn health(State(monitor): State<Arc<Monitor>>) -> (StatusCode, String) {
-    let problems = monitor.ask("problem_codes").await;
-    match problems.unwrap_or_else(|_| vec!["database_unreachable".to_owned()]) {
-        problems if problems.is_empty() => (StatusCode::OK, "ok\n".into()),
-        problems => (StatusCode::SERVICE_UNAVAILABLE, problems.join("\n") + "\n"),
+async fn health(State(monitors): Monitors) -> (StatusCode, String) {
+    let mut lines = String::new();
+    for (monitor, codes) in monitors.iter().zip(join_all(monitors.iter().map(Monitor::problem_codes)).await) {
+        let whose = if monitors.len() > 1 { format!("{}: ", monitor.settings.database) } else { String::new() };
+        lines.extend(codes.iter().map(|code| format!("{whose}{code}\n")));
     }
+    if lines.is_empty() { (StatusCode::OK, "ok\n".into()) } else { (StatusCode::SERVICE_UNAVAILABLE, lines) }
 }

@@ -11,10 +11,11 @@ use futures_util::future::{BoxFuture, OptionFuture};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
+use tracing::Instrument;
 
 use super::acknowledger::Acknowledger;
 use super::screening::Screening;
-use super::service::{Service, Stop};
+use super::service::{STREAMING, Service, Stop};
 use super::upkeep::{Round, Upkeep};
 use super::{Error, Result};
 use crate::capture::{Capture, ReadError, Reader};
@@ -123,7 +124,7 @@ impl<'a> Term<'a> {
         term.configure(&config)?;
         term.listeners.begin_term(store.session.settings.clone());
         store.report_fault(None).await?;
-        term.reader.spawn(read(Reader { stream, capture, store, offers: Some(offers) }, sender));
+        term.reader.spawn(read(Reader::new(stream, capture, store, Some(offers)), sender).in_current_span());
         tracing::info!("leading: reading slot {} from {}", resume.slot, resume.checkpoint.lsn);
         Ok(term)
     }
@@ -289,7 +290,7 @@ impl<'a> Term<'a> {
             Done::Configured(config) => {
                 self.configure(&config)?;
                 let trouble = self.scheduler.trouble().or_else(|| self.listeners.trouble());
-                service.show(trouble.as_deref().unwrap_or("streaming"));
+                service.show(trouble.as_deref().unwrap_or(STREAMING));
             }
         }
         Ok(())

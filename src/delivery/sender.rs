@@ -138,7 +138,7 @@ impl Sender {
     async fn serve(
         &self,
         connection: &dyn Connection,
-        packer: Packer,
+        mut packer: Packer,
         patience: Duration,
         Attempt { destination, secrets, mut outdated, backoff, .. }: Attempt<'_>,
     ) -> Result<(), Fault> {

@@ -7,7 +7,10 @@ use std::sync::OnceLock;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::model::{Event, Part, json_text};
+use super::Message;
+use crate::format::debezium::Record;
+use crate::format::uuid;
+use crate::model::{Event, Installation, Part, json_text};
 
 /// All of an AMQP message's properties must fit one frame. The other kinds keep to the same.
 const MOST_HEADER_BYTES: usize = 3_000;
@@ -20,8 +23,12 @@ pub enum Property {
     LegalEntity,
     Source,
     ControlNumber,
-    /// The event's key, or without one its entity.
+    Installation(Installation),
+    Uuid(Installation),
+    /// The event's key, or without one its entity. For a Debezium record, its own.
     Key,
+    /// A Debezium record's.
+    Topic,
     Column(String),
 }
 
@@ -40,6 +47,9 @@ impl Property {
     fn in_template(name: &str) -> Self {
         match name {
             "key" => Self::Key,
+            "installation" => Self::Installation(Installation::default()),
+            "uuid" => Self::Uuid(Installation::default()),
+            "topic" => Self::Topic,
             "source" => Self::Source,
             "control_number" => Self::ControlNumber,
             other => Self::named(other),
@@ -50,12 +60,17 @@ impl Property {
 /// An event's properties. Its data is parsed only if a column is asked for.
 pub struct Properties<'a> {
     event: &'a Event,
+    record: Option<&'a Record>,
     columns: OnceLock<HashMap<String, &'a RawValue>>,
 }
 
 impl<'a> Properties<'a> {
     pub fn of(event: &'a Event) -> Self {
-        Self { event, columns: OnceLock::new() }
+        Self { event, record: None, columns: OnceLock::new() }
+    }
+
+    pub fn of_message(message: &'a Message) -> Self {
+        Self { record: message.record.as_ref().map(|(_, record)| record), ..Self::of(&message.event) }
     }
 
     pub fn get(&self, property: &Property) -> Option<Cow<'a, str>> {
@@ -67,6 +82,10 @@ impl<'a> Properties<'a> {
             Property::LegalEntity => event.legal_entity.as_deref().map(Cow::Borrowed),
             Property::Source => event.text(Part::Source),
             Property::ControlNumber => Some(event.number.0.to_string().into()),
+            Property::Installation(installation) => Some(installation.0.clone().into()),
+            Property::Uuid(installation) => Some(uuid(installation, event).into()),
+            Property::Key if let Some(record) = self.record => record.key.as_deref().map(Cow::Borrowed),
+            Property::Topic => Some(Cow::Borrowed(&self.record?.topic)),
             Property::Key => event.key().or(Some(event.entity().into())),
             Property::Column(name) => json_text(self.column(name)?.get()),
         }
@@ -95,8 +114,9 @@ impl Headers {
 
     /// Those that the event has, or why it cannot be sent.
     pub fn of<'a>(&self, event: &Properties<'a>) -> Result<Vec<(&str, Cow<'a, str>)>, String> {
-        let headers: Vec<_> =
-            self.0.iter().filter_map(|(property, name)| Some((&**name, event.get(property)?))).collect();
+        let chosen = self.0.iter().filter_map(|(property, name)| Some((&**name, event.get(property)?)));
+        let other_key = event.record.and_then(|record| record.header.as_ref());
+        let headers: Vec<_> = chosen.chain(other_key.map(|(name, key)| (*name, key.into()))).collect();
         match headers.iter().map(|(name, value)| name.len() + value.len()).sum() {
             ..=MOST_HEADER_BYTES => Ok(headers),
             bytes => Err(format!("the headers have {bytes} bytes, and {MOST_HEADER_BYTES} are allowed")),
@@ -117,6 +137,17 @@ impl Template {
         Self(text.split('}').map(piece).collect())
     }
 
+    /// For `{installation}` and `{uuid}`.
+    #[must_use]
+    pub fn within(mut self, installation: &Installation) -> Self {
+        for (_, property) in &mut self.0 {
+            if let Some(Property::Installation(own) | Property::Uuid(own)) = property {
+                own.clone_from(installation);
+            }
+        }
+        self
+    }
+
     pub fn properties(&self) -> impl Iterator<Item = &Property> {
         self.0.iter().filter_map(|(_, property)| property.as_ref())
     }
@@ -128,7 +159,8 @@ impl Template {
             key += literal;
             let Some(property) = property else { continue };
             let value = properties.get(property).unwrap_or_default();
-            if matches!(property, Property::Event | Property::Entity) {
+            let is_a_records = properties.record.is_some() && matches!(property, Property::Key | Property::Topic);
+            if is_a_records || matches!(property, Property::Event | Property::Entity) {
                 key += &value;
                 continue;
             }

@@ -1,7 +1,6 @@
 //! Endpoints inside the source database: a role's deferred subscriptions, and history. Each has a connection of its
 //! own while it works, and they take turns with eight.
 
-use std::sync::LazyLock;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -16,7 +15,7 @@ use super::{
     in_turn,
 };
 use crate::model::{Destination, Part};
-use crate::postgres::{Error, Lease, Session, Settings, Slots, one_line};
+use crate::postgres::{Error, Lease, Session, Settings, one_line};
 use crate::store::install::API_DIGEST;
 use crate::store::serve;
 
@@ -24,8 +23,6 @@ use crate::store::serve;
 pub const HANDLED_PER_TRANSACTION: usize = 16;
 
 const HANDLER_TIMEOUT: Duration = Duration::from_secs(30);
-
-static CONNECTIONS: LazyLock<Slots> = LazyLock::new(|| Slots::new(8));
 
 #[derive(Clone)]
 pub struct InDatabase {
@@ -68,7 +65,7 @@ pub async fn session(database: &Settings, synchronous_commit: &str) -> Result<Se
 
 impl Endpoint for InDatabase {
     fn connect<'a>(&'a mut self, _: &'a Secrets) -> Connecting<'a> {
-        let state = Mutex::new((Lease::new(&CONNECTIONS), RefusedKeys::default()));
+        let state = Mutex::new((Lease::new(&self.database.pools.endpoints), RefusedKeys::default()));
         let runner = Runner { endpoint: self.clone(), state, used: Notify::new() };
         async { Ok(Box::new(runner) as Box<dyn Connection>) }.boxed()
     }
@@ -182,7 +179,7 @@ impl Connection for Runner {
         async {
             loop {
                 self.used.notified().await;
-                CONNECTIONS.wanted().await;
+                self.endpoint.database.pools.endpoints.wanted().await;
                 // One that is in use says so again when it is done.
                 let _ = self.state.try_lock().map(|mut state| state.0.release());
             }

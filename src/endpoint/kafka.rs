@@ -64,12 +64,13 @@ pub struct Kafka {
 impl Kafka {
     pub fn new(destination: &Destination) -> Result<Self, Fault> {
         let (options, name): (Options, _) = (super::options(destination)?, destination.name.clone());
-        let topic = Template::parse(options.topic.as_ref().unwrap_or(&format!("rowcast.{name}.{{entity}}")));
+        let usual = if destination.is_debezium() { "{topic}".into() } else { format!("rowcast.{name}.{{entity}}") };
+        let topic = Template::parse(options.topic.as_ref().unwrap_or(&usual));
         Ok(Self { server: Server::of(destination)?, name, topic, options })
     }
 
     fn config(&self, secrets: &Secrets) -> ClientConfig {
-        let Server { user, hosts, tls, ca_file, .. } = &self.server;
+        let Server { user, hosts, tls, ca_file, identity, .. } = &self.server;
         let mut config: ClientConfig = DEFAULTS.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
         if hosts.iter().any(|host| host.name.to_lowercase().contains(".servicebus.")) {
             config.extend(EVENT_HUBS_DEFAULTS.map(|(name, value)| (name.into(), value.into())));
@@ -82,6 +83,9 @@ impl Kafka {
             config.set("sasl.password", secrets.password().unwrap_or_default());
         }
         ca_file.iter().for_each(|path| _ = config.set("ssl.ca.location", path));
+        if let Some((certificate, key)) = identity {
+            config.set("ssl.certificate.location", certificate).set("ssl.key.location", key);
+        }
         for (name, value) in &self.options.properties {
             // The two spellings are one property, and librdkafka would take either.
             let name =
@@ -183,15 +187,15 @@ impl Sink {
     }
 
     fn produce(&self, producer: &FutureProducer<Context>, message: &Message) -> Result<DeliveryFuture, Outcome> {
-        let (properties, id) = (Properties::of(&message.event), message.id());
-        let (topic, key) =
-            (topic_name(&self.topic.fill(&properties)), properties.get(&Property::Key).unwrap_or_default());
+        let (properties, id) = (Properties::of_message(message), message.id());
+        let (topic, key) = (topic_name(&self.topic.fill(&properties)), properties.get(&Property::Key));
         let chosen = self.headers.of(&properties).map_err(Outcome::Refused)?;
         let own = [("id", Some(&*id)), ("type", message.name()), ("content-type", Some(message.content_type))];
         let all = own.into_iter().chain(chosen.iter().map(|(name, value)| (*name, Some(&**value))));
         let headers = all.fold(OwnedHeaders::new(), |headers, (key, value)| headers.insert(Header { key, value }));
         // Its timestamp is left to be the present, since retention goes by it and an event may have waited for longer.
-        let record = FutureRecord::to(&topic).key(&*key).payload(message.body()).headers(headers);
+        let payload = (!message.is_tombstone).then(|| message.body());
+        let record = FutureRecord { key: key.as_deref(), payload, ..FutureRecord::to(&topic).headers(headers) };
         producer.send_result(record).map_err(|(error, _)| judge(&error, &topic))
     }
 }
@@ -289,7 +293,8 @@ mod tests {
 
     fn compression(host: &str, options: serde_json::Value) -> String {
         let hosts = vec![Host { name: host.into(), port: 9093 }];
-        let server = Server { user: None, hosts, rest: String::new(), path: None, tls: true, ca_file: None };
+        let server =
+            Server { user: None, hosts, rest: String::new(), path: None, tls: true, ca_file: None, identity: None };
         let options = serde_json::from_value(options).unwrap();
         let kafka = Kafka { name: "e".into(), server, topic: Template::parse("t"), options };
         kafka.config(&Secrets::default()).get("compression.type").unwrap().into()

@@ -13,6 +13,7 @@ mod kafka;
 mod local;
 mod message;
 pub(crate) mod net;
+mod packer;
 mod refused_keys;
 pub(crate) mod secrets;
 mod stream;
@@ -29,8 +30,9 @@ use serde::de::DeserializeOwned;
 
 pub use self::address::{Property, Template};
 pub(crate) use self::health::Health;
-pub(crate) use self::message::BUNDLE_BYTES;
-pub use self::message::{Bundling, Message, Packer, Parcel};
+pub use self::message::{Bundling, Message, Parcel};
+pub(crate) use self::packer::BUNDLE_BYTES;
+pub use self::packer::Packer;
 pub use self::secrets::Secrets;
 pub use crate::model::Destination;
 use crate::postgres::Settings;
@@ -136,7 +138,7 @@ pub enum News {
 /// How an endpoint wants to be sent to.
 #[derive(Clone, Debug)]
 pub struct Profile {
-    /// The most messages in one `send`, and in all that are unconfirmed.
+    /// The most messages in one `send`, and in all that are unconfirmed. An event's Debezium records count as one.
     pub per_send: usize,
     pub in_flight: usize,
     /// How long it may go without confirming anything, unless it has said that it is blocked.

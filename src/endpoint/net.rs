@@ -7,13 +7,12 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use rustls::ClientConfig;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 
-use super::Fault;
 use super::secrets::decoded;
+use super::{Fault, Secrets};
 use crate::blocking;
 pub use crate::model::Host;
 use crate::model::{Destination, ServerAddress};
@@ -33,6 +32,8 @@ pub struct Server {
     pub path: Option<String>,
     pub tls: bool,
     pub ca_file: Option<String>,
+    /// The files of the client's certificate and of its key.
+    pub identity: Option<(String, String)>,
 }
 
 pub trait Transport: AsyncRead + AsyncWrite + Send + Unpin + std::fmt::Debug {}
@@ -42,14 +43,20 @@ impl Server {
     pub fn of(destination: &Destination) -> Result<Self, Fault> {
         let address = destination.server.as_ref().filter(|address| !address.hosts.is_empty());
         let ServerAddress { hosts, path, query, tls } = address.ok_or_else(|| Fault("the URL has no host".into()))?;
+        let file = |option: &str| destination.options[option].as_str().map(String::from);
         Ok(Self {
             user: destination.user.as_deref().map(decoded),
             hosts: hosts.clone(),
             rest: format!("{path}{query}"),
             path: path.strip_prefix('/').map(decoded),
             tls: *tls,
-            ca_file: destination.options["ca_file"].as_str().map(Into::into),
+            ca_file: file("ca_file"),
+            identity: file("cert_file").zip(file("key_file").or(file("cert_file"))),
         })
+    }
+
+    pub fn is_known_by_certificate(&self, secrets: &Secrets) -> bool {
+        self.identity.is_some() && secrets.password().is_none()
     }
 
     /// Tries each host once. The next call starts after the one that worked, since that one has then failed.
@@ -86,19 +93,14 @@ impl Server {
     pub async fn tls_config(&self) -> Result<ClientConfig, Fault> {
         let mut trusted = blocking::system_certificates().await.map_err(Fault::of)?;
         if let Some(path) = &self.ca_file {
-            trusted.extend(read_ca_file(path).await?);
+            let certificates = tls::read_certificates(Path::new(path)).await;
+            trusted.extend(certificates.map_err(|cause| Fault(format!("ca_file: {cause}")))?);
         }
-        let builder = tls::client(Some(trusted), Naming::AlternativeName, rustls::DEFAULT_VERSIONS);
-        Ok(builder.map_err(Fault::of)?.with_no_client_auth())
+        let builder =
+            tls::client(Some(trusted), Naming::AlternativeName, rustls::DEFAULT_VERSIONS).map_err(Fault::of)?;
+        let identity = self.identity.as_ref().map(|(certificate, key)| (Path::new(certificate), Path::new(key)));
+        tls::identified(builder, identity).await.map_err(|cause| Fault(format!("cert_file or key_file: {cause}")))
     }
-}
-
-async fn read_ca_file(path: &str) -> Result<Vec<CertificateDer<'static>>, Fault> {
-    let pem = blocking::read_text(Path::new(path)).await;
-    let pem = pem.map_err(|error| Fault(format!("cannot read ca_file {path}: {error}")))?;
-    let certificates: Vec<_> =
-        CertificateDer::pem_slice_iter(pem.trim_start_matches('\u{feff}').as_bytes()).flatten().collect();
-    if certificates.is_empty() { Err(Fault("ca_file holds no PEM certificate".into())) } else { Ok(certificates) }
 }
 
 /// Resets a socket when dropped. Without it, a client library's connection to a frozen or blocked broker would

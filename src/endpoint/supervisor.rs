@@ -11,6 +11,7 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
+use tracing::Instrument;
 
 use super::{Fault, Secrets};
 use crate::model::{Destination, EndpointId};
@@ -78,7 +79,7 @@ impl Supervisor {
         for (id, target) in targets {
             let current = earlier.remove(&id).unwrap_or_else(|| {
                 let (current, changes) = watch::channel(target.clone());
-                self.tasks.spawn_on(keep_connected(worker(id), changes), threads);
+                self.tasks.spawn_on(keep_connected(worker(id), changes).in_current_span(), threads);
                 current
             });
             if *current.borrow() != target {

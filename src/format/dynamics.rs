@@ -4,11 +4,11 @@ use std::borrow::Cow;
 
 use indexmap::IndexMap;
 use jiff::tz::TimeZone;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Result, to_writer};
 
-use super::{FieldType, FieldTypes, text};
+use super::{Field, Layout, Name, guid, text};
 use crate::model::{Event, Kind, MILLISECOND, Part};
 
 const ENTITY: &str = "Entity:http://schemas.microsoft.com/xrm/2011/Contracts";
@@ -24,9 +24,6 @@ const ENVELOPE: [&str; 9] = [
     "MinorVersion",
     "IsTest",
 ];
-
-#[derive(PartialEq, Eq, Hash, Serialize, Deserialize)]
-struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
 
 type Fields<'a> = IndexMap<Name<'a>, &'a RawValue>;
 
@@ -82,22 +79,22 @@ struct Context<'a> {
 /// Without the DDL guard, a table's change is noticed only seconds after its first events. Until then a new field has
 /// no type, and goes by its value.
 #[derive(Clone, Copy)]
-pub struct Types<'a>(pub Option<&'a FieldTypes>);
+pub struct Types<'a>(pub Option<&'a Layout>);
 
 impl Types<'_> {
-    fn of(self, Name(name): &Name<'_>) -> Option<FieldType> {
-        self.0?.get(&**name).copied()
+    fn is_timestamp(self, Name(name): &Name<'_>) -> Option<bool> {
+        self.0?.fields.get(&**name).map(Field::is_timestamp)
     }
 
     fn item<'a>(self, name: &Name<'_>, value: &'a RawValue) -> Item<'a> {
-        let at = if self.of(name) == Some(FieldType::Other) { None } else { instant(value) };
+        let at = if self.is_timestamp(name) == Some(false) { None } else { instant(value) };
         at.and_then(|at| date(at).ok()).map_or(Item::Json(value), Item::Converted)
     }
 
     /// Dynamics leaves a row's null datetimes out.
     fn attributes<'a>(self, fields: &'a Fields<'a>) -> Vec<Pair<&'a Name<'a>, Item<'a>>> {
         let shown =
-            fields.iter().filter(|(name, value)| value.get() != "null" || self.of(name) != Some(FieldType::Timestamp));
+            fields.iter().filter(|(name, value)| value.get() != "null" || self.is_timestamp(name) != Some(true));
         shown.map(|(key, value)| Pair { key, value: self.item(key, value) }).collect()
     }
 }
@@ -198,12 +195,6 @@ fn event_id(event: &Event) -> String {
     guid(&[&text(event, Part::Source), itoa::Buffer::new().format(event.number.0)])
 }
 
-/// The same for the same parts, so that a repeated event repeats its ids.
-fn guid(parts: &[&str]) -> String {
-    let digest = ring::digest::digest(&ring::digest::SHA256, parts.join("\0").as_bytes());
-    uuid::Uuid::new_v8(digest.as_ref().first_chunk().copied().unwrap_or_default()).to_string()
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -216,8 +207,9 @@ mod tests {
         let row = |note, at| json!({"id": 1, "note": note, "at": at, "never": null, "since": "1970-01-01T00:00:01.5"});
         let update = event(json!({"event": "s.t.updated", "key": {"id": 1}, "changed": ["note", "at"],
             "data": row(json!(null), json!(null)), "before": row(json!("x"), json!("1970-01-01T00:00:02+00:00"))}));
-        let types =
-            json!({"id": "other", "note": "other", "at": "timestamp", "never": "timestamp", "since": "timestamp"});
+        let fields =
+            [("id", "int4"), ("note", "text"), ("at", "timestamptz"), ("never", "timestamp"), ("since", "timestamp")];
+        let types = json!({"fields": fields.map(|(name, type_name)| json!({"name": name, "type_name": type_name}))});
         let mut out = Vec::new();
         Format::Dynamics.write(&update, Some(&serde_json::from_value(types).unwrap()), &mut out).unwrap();
         let context: serde_json::Value = serde_json::from_slice(&out).unwrap();

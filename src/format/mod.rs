@@ -1,28 +1,33 @@
 //! What an endpoint's consumers read. Each format is a pure function of the native event and its fields'
 //! types, and copies its values as text.
 
+mod body;
+pub mod debezium;
 mod dynamics;
 mod layouts;
 
-use std::borrow::Cow;
+use std::borrow::{Borrow, Cow};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use serde_json::{Result, to_writer};
 
+pub use self::body::Body;
 use self::dynamics::Types;
-pub use self::layouts::{FieldType, FieldTypes, Layouts};
-use crate::model::{Event, Part};
+pub use self::layouts::{Field, Layout, Layouts};
+use crate::model::{Event, Installation, Part};
 
 const NOT_IN_A_URI: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
+/// Those that give one JSON value for each event. [`debezium`] may give several.
+#[derive(Default)]
 pub enum Format {
     #[default]
     Rowcast,
     CloudEvents,
     Dynamics,
+    Template(Body),
 }
 
 /// How an envelope holds its `data`.
@@ -74,7 +79,7 @@ struct GridEvent<'a> {
 }
 
 impl Format {
-    pub fn content_type(self, is_bundle: bool) -> &'static str {
+    pub fn content_type(&self, is_bundle: bool) -> &'static str {
         match (self, is_bundle) {
             (Self::CloudEvents, false) => "application/cloudevents+json",
             (Self::CloudEvents, true) => "application/cloudevents-batch+json",
@@ -82,24 +87,25 @@ impl Format {
         }
     }
 
-    pub fn write(self, event: &Event, types: Option<&FieldTypes>, out: &mut Vec<u8>) -> Result<()> {
+    pub fn write(&self, event: &Event, types: Option<&Layout>, out: &mut Vec<u8>) -> Result<()> {
         match self {
             Self::Rowcast => out.extend_from_slice(&event.body),
             Self::CloudEvents => cloud_event(event, None, out)?,
             Self::Dynamics => dynamics::write(event, Types(types), out)?,
+            Self::Template(body) => body.write(event, out)?,
         }
         Ok(())
     }
 
     /// Event Grid takes CloudEvents as they are, and anything else inside its own schema.
     pub fn write_for_event_grid(
-        self,
+        &self,
         event: &Event,
-        types: Option<&FieldTypes>,
+        types: Option<&Layout>,
         label: &GridLabel,
         out: &mut Vec<u8>,
     ) -> Result<()> {
-        if self == Self::CloudEvents {
+        if matches!(self, Self::CloudEvents) {
             return cloud_event(event, Some(label), out);
         }
         let (source, mut data) = (text(event, Part::Source), Vec::new());
@@ -138,6 +144,50 @@ fn cloud_event(event: &Event, label: Option<&GridLabel>, out: &mut Vec<u8>) -> R
 /// For a part that every event has.
 fn text(event: &Event, part: Part) -> Cow<'_, str> {
     event.text(part).unwrap_or_default()
+}
+
+/// A member's name, copied only if it has escapes.
+#[derive(PartialEq, Eq, Hash, Serialize, Deserialize)]
+struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
+
+impl Borrow<str> for Name<'_> {
+    fn borrow(&self) -> &str {
+        &self.0
+    }
+}
+
+type Members<'a> = [(Name<'a>, &'a RawValue)];
+
+/// Of a part that is an object, in their order. A map would cost a hash for each.
+fn members(event: &Event, part: Part) -> std::result::Result<Vec<(Name<'_>, &RawValue)>, String> {
+    struct InOrder;
+    impl<'a> serde::de::Visitor<'a> for InOrder {
+        type Value = Vec<(Name<'a>, &'a RawValue)>;
+
+        fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("an object")
+        }
+
+        fn visit_map<A: serde::de::MapAccess<'a>>(self, mut map: A) -> std::result::Result<Self::Value, A::Error> {
+            let mut members = Vec::with_capacity(16);
+            while let Some(member) = map.next_entry()? {
+                members.push(member);
+            }
+            Ok(members)
+        }
+    }
+    let read = |json| serde::Deserializer::deserialize_map(&mut serde_json::Deserializer::from_str(json), InOrder);
+    event.json(part).map_or(Ok(Vec::new()), read).map_err(|error| error.to_string())
+}
+
+/// Differs between installations, and is the same for a repeat.
+pub fn uuid(installation: &Installation, event: &Event) -> String {
+    guid(&[&installation.qualify(event.number.0)])
+}
+
+fn guid(parts: &[&str]) -> String {
+    let digest = ring::digest::digest(&ring::digest::SHA256, parts.join("\0").as_bytes());
+    uuid::Uuid::new_v8(digest.as_ref().first_chunk().copied().unwrap_or_default()).to_string()
 }
 
 /// `head`'s fields, then `data`.

@@ -66,8 +66,8 @@ impl Listener {
         let database = self.leading().await?;
         let (name, exchange, queue) = (&self.name, self.exchange.as_ref(), &self.queue);
         let attempt = |server, host| async move {
-            let mut client = Client::open(server, host, name, secrets).await?;
-            client.declare(exchange, Some(queue)).await?;
+            let client = Client::open(server, host, name, secrets).await?;
+            client.declare(exchange, Some(queue), &Default::default()).await?;
             client.channel.basic_qos(PREFETCH, BasicQosOptions::default()).await?;
             Ok(client)
         };

@@ -272,6 +272,10 @@ impl Destination {
         self.options["bundle_by"] == "transaction"
     }
 
+    pub fn is_debezium(&self) -> bool {
+        self.options["format"] == "debezium"
+    }
+
     pub fn scheme(&self) -> &str {
         self.url.split(':').next().unwrap_or_default()
     }

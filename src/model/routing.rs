@@ -6,7 +6,7 @@ use bigdecimal::BigDecimal;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::{EndpointId, EntityId, Oid, ReadingId};
+use super::{EndpointId, EntityId, Lsn, Oid, ReadingId};
 
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 pub struct PrivateTables {
@@ -33,6 +33,8 @@ pub struct Routing {
     pub legal_entity_column: Option<String>,
     pub numbers_as_strings: bool,
     pub skip_unchanged: bool,
+    /// One of its endpoints has a format that gives each change's own place in the WAL.
+    pub shows_lsn: bool,
     /// The version that follows the table, and the one that its next breaking change will start.
     pub version: u32,
     pub next_version: u32,
@@ -228,6 +230,17 @@ pub struct Alteration {
     pub entity_id: EntityId,
     /// It may be no more than a truncate that the stream has shown.
     pub unless_truncated: bool,
+}
+
+/// Has the changes that another reader left in its slot sent to one endpoint. Its data has the routings.
+#[derive(Debug, Deserialize)]
+pub struct TakeOver {
+    pub endpoint_id: EndpointId,
+    /// A copy of that slot, which nothing moves.
+    pub slot: String,
+    pub publication: String,
+    /// None of those changes lies before this.
+    pub restart_lsn: Lsn,
 }
 
 /// A raised event, apart from its data.

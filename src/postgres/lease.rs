@@ -2,20 +2,41 @@
 //!
 //! A task keeps its connection while nobody waits, and otherwise closes it as soon as it can, so none is ever shared.
 
-use tokio::sync::{Semaphore, SemaphorePermit, watch};
+use std::sync::Arc;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use super::{Error, Result};
 
+/// One database's, so that connections which hang there keep no other database waiting.
+#[derive(Clone, Debug)]
+pub struct Pools {
+    pub backfills: Arc<Slots>,
+    /// For history and deferred subscriptions.
+    pub endpoints: Arc<Slots>,
+}
+
+impl Default for Pools {
+    fn default() -> Self {
+        Self { backfills: Slots::new(4).into(), endpoints: Slots::new(8).into() }
+    }
+}
+
+#[derive(Debug)]
 pub struct Slots {
-    free: Semaphore,
+    free: Arc<Semaphore>,
     /// Has a receiver for each task that waits.
     waiting: watch::Sender<()>,
     announced: watch::Sender<()>,
 }
 
 impl Slots {
-    pub fn new(count: usize) -> Self {
-        Self { free: Semaphore::new(count), waiting: watch::Sender::default(), announced: watch::Sender::default() }
+    fn new(count: usize) -> Self {
+        Self {
+            free: Semaphore::new(count).into(),
+            waiting: watch::Sender::default(),
+            announced: watch::Sender::default(),
+        }
     }
 
     fn is_wanted(&self) -> bool {
@@ -27,24 +48,24 @@ impl Slots {
         let _ = self.announced.subscribe().wait_for(|()| self.is_wanted()).await;
     }
 
-    async fn take(&self) -> Result<SemaphorePermit<'_>> {
-        if let Ok(slot) = self.free.try_acquire() {
+    async fn take(&self) -> Result<OwnedSemaphorePermit> {
+        if let Ok(slot) = self.free.clone().try_acquire_owned() {
             return Ok(slot);
         }
         let _waiting = self.waiting.subscribe();
         self.announced.send_replace(());
-        self.free.acquire().await.map_err(|closed| Error::Lost(closed.to_string()))
+        self.free.clone().acquire_owned().await.map_err(|closed| Error::Lost(closed.to_string()))
     }
 }
 
 pub struct Lease<T> {
-    slots: &'static Slots,
-    held: Option<(T, SemaphorePermit<'static>)>,
+    slots: Arc<Slots>,
+    held: Option<(T, OwnedSemaphorePermit)>,
 }
 
 impl<T> Lease<T> {
-    pub fn new(slots: &'static Slots) -> Self {
-        Self { slots, held: None }
+    pub fn new(slots: &Arc<Slots>) -> Self {
+        Self { slots: slots.clone(), held: None }
     }
 
     /// Gives way first if others wait.

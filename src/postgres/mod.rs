@@ -14,7 +14,7 @@ mod tls;
 
 pub use dial::{Server, Transport, dial};
 pub use error::{CANCELED, DENIED, Error, LOCK_NOT_AVAILABLE, Result, ServerError, one_line, within};
-pub use lease::{Lease, Slots};
+pub use lease::Lease;
 pub use session::Session;
 pub use settings::{ChannelBinding, Settings};
 pub use setup::{LoggedIn, Purpose, pooled};

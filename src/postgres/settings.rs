@@ -8,6 +8,7 @@ use rustls::version::{TLS12, TLS13};
 use secrecy::SecretString;
 
 use super::keywords::Given;
+use super::lease::Pools;
 use super::require_auth::RequiredAuth;
 use super::{Error, Result, pgpass};
 
@@ -46,6 +47,7 @@ pub struct Settings {
     pub application_name: String,
     pub options: String,
     pub channel_binding: ChannelBinding,
+    pub pools: Pools,
     pub(super) hosts: Vec<Host>,
     pub(super) connect_timeout: Duration,
     pub(super) ssl_mode: SslMode,
@@ -159,6 +161,7 @@ impl Given {
         let seconds = seconds.or(Err("connect_timeout must be a number of seconds"))?;
         let bindings = [("disable", Disable), ("prefer", Prefer), ("require", Require)];
         Ok(Settings {
+            pools: Pools::default(),
             database: self.text("dbname").unwrap_or(&user).into(),
             user,
             application_name: self.text("application_name").unwrap_or("rowcast").into(),

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use ring::digest;
 use rustls::ClientConfig;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::pki_types::CertificateDer;
 use x509_cert::Certificate;
 use x509_cert::der::Decode;
 use x509_cert::der::oid::db::rfc5912;
@@ -21,7 +20,7 @@ pub async fn client_config(settings: &Settings) -> Result<Arc<ClientConfig>> {
         Some(path) if path == Path::new("system") => {
             Some(blocking::system_certificates().await.map_err(|error| Error::Configuration(error.to_string()))?)
         }
-        Some(path) => Some(read_certificates(path).await?),
+        Some(path) => Some(tls::read_certificates(path).await.map_err(Error::Configuration)?),
         None if settings.ssl_mode >= SslMode::VerifyCa => {
             let remedy = "this sslmode needs a root certificate; set sslrootcert to its file, or to system";
             return Err(Error::Configuration(remedy.into()));
@@ -31,31 +30,10 @@ pub async fn client_config(settings: &Settings) -> Result<Arc<ClientConfig>> {
     let naming = if settings.ssl_mode == SslMode::VerifyFull { Naming::AnyName } else { Naming::Nowhere };
     let builder = tls::client(trusted, naming, &settings.tls_versions)
         .map_err(|error| Error::Configuration(error.to_string()))?;
-    let mut config = match &settings.client_identity {
-        Some((certificate, key)) => {
-            let private_key = PrivateKeyDer::from_pem_slice(&read(key).await?).map_err(|error| unusable(key, error))?;
-            let chain = read_certificates(certificate).await?;
-            builder.with_client_auth_cert(chain, private_key).map_err(|error| unusable(certificate, error))?
-        }
-        None => builder.with_no_client_auth(),
-    };
+    let identity = settings.client_identity.as_ref().map(|(certificate, key)| (&**certificate, &**key));
+    let mut config = tls::identified(builder, identity).await.map_err(Error::Configuration)?;
     config.enable_sni = settings.sends_host_name;
     Ok(Arc::new(config))
-}
-
-async fn read(path: &Path) -> Result<Vec<u8>> {
-    blocking::read(path).await.map_err(|error| unusable(path, error))
-}
-
-async fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    match CertificateDer::pem_slice_iter(&read(path).await?).collect::<Result<Vec<_>, _>>() {
-        Ok(certificates) if certificates.is_empty() => Err(unusable(path, "it holds no certificate")),
-        other => other.map_err(|error| unusable(path, error)),
-    }
-}
-
-fn unusable(path: &Path, cause: impl std::fmt::Display) -> Error {
-    Error::Configuration(format!("cannot use {} as an unencrypted PEM file: {cause}", path.display()))
 }
 
 /// SCRAM's `tls-server-end-point` data (RFC 5929): the certificate, hashed as its signature is.

@@ -4,8 +4,8 @@
 //! and commits the mark at which they are emitted. The task hears of each chunk once its lane has delivered it.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -14,12 +14,13 @@ use serde_json::json;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
+use tracing::Instrument;
 
 use super::calls::READ_LIMIT;
 use super::chunk_size::ChunkSize;
 use crate::capture::{Chunk, Offer, Run};
 use crate::model::{BackfillId, ControlNumber, Emitted, LaneId, Oid, Progress};
-use crate::postgres::{CANCELED, Error, LOCK_NOT_AVAILABLE, Lease, Result, Slots, one_line, within};
+use crate::postgres::{CANCELED, Error, LOCK_NOT_AVAILABLE, Lease, Result, one_line, within};
 use crate::store::{Backfill, Snapshot, Store, serve_statement};
 use crate::wal::charset::Charset;
 use crate::wal::{Querier, TextRow};
@@ -32,8 +33,6 @@ const RETRY_WAIT: Duration = Duration::from_secs(2);
 /// The walsender sends only what is flushed, and a frozen daemon must not keep the table's lock.
 const SET_UP: &str =
     "set synchronous_commit = local; set idle_in_transaction_session_timeout = '30s'; set tcp_user_timeout = '30s'";
-
-static CONNECTIONS: LazyLock<Slots> = LazyLock::new(|| Slots::new(4));
 
 struct Running {
     lane: LaneId,
@@ -66,9 +65,14 @@ impl Backfills {
                 let (store, offers, progress) = (self.store.clone(), self.offers.clone(), job.progress.clone());
                 // What an earlier task left in the backlog goes first.
                 let in_lane = [Emitted { run: 0, progress: progress.clone(), is_cut: true }].into();
-                let (job, size, table) = (job.clone(), ChunkSize::default(), Lease::new(&CONNECTIONS));
+                let (job, size, table) =
+                    (job.clone(), ChunkSize::default(), Lease::new(&store.session.settings.pools.backfills));
                 let (lane, charset) = (job.scope.lane, self.charset.clone());
-                task.spawn(Task { job, store, charset, table, offers, outcomes, progress, size, is_view: false }.run());
+                task.spawn(
+                    Task { job, store, charset, table, offers, outcomes, progress, size, is_view: false }
+                        .run()
+                        .in_current_span(),
+                );
                 Running { lane, in_lane, delivered, _task: task }
             });
         }

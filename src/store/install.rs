@@ -13,8 +13,12 @@ macro_rules! sql {
 }
 
 /// The schema's format is the number of these that it has had. A released one is never edited.
-pub const MIGRATIONS: &[&str] =
-    sql!["state/001_tables", "state/002_trust_and_requests", "state/003_patterns_privacy_and_trace"];
+pub const MIGRATIONS: &[&str] = sql![
+    "state/001_tables",
+    "state/002_trust_and_requests",
+    "state/003_patterns_privacy_and_trace",
+    "state/004_take_overs"
+];
 
 /// The routines and views. Each must follow those that PostgreSQL resolves when it is made.
 const API: &[&str] = sql![
@@ -26,6 +30,7 @@ const API: &[&str] = sql![
     "internal/signals",
     "internal/leadership",
     "internal/generated",
+    "internal/formats",
     "internal/kinds",
     "internal/settings",
     "internal/combinations",
@@ -82,6 +87,7 @@ const API: &[&str] = sql![
     "internal/sections",
     "internal/configuration",
     "internal/slot",
+    "internal/take_over",
     "internal/health",
     "internal/lanes",
     "internal/recovery",

@@ -50,6 +50,8 @@ pub struct Renderer {
     identity_bytes: usize,
     /// How many changes the event stands for, if several.
     pub(super) coalesced: Option<u64>,
+    /// The place of the change at hand in the WAL, if its events are to show it.
+    pub lsn: Option<u64>,
     pub context: Context,
     out: Vec<u8>,
     parts: Parts,
@@ -81,6 +83,7 @@ impl Renderer {
             committed_at: event.committed_at,
             time_json: event.json(Part::Time).unwrap_or("null").into(),
             transaction_json: event.json(Part::Transaction).unwrap_or_default().into(),
+            lsn: event.json(Part::Lsn).and_then(|digits| digits.parse().ok()),
             context,
             malformed,
             ..Self::default()
@@ -89,7 +92,14 @@ impl Renderer {
 
     pub fn truncated(&mut self, number: ControlNumber, heading: &Heading, version: u32) -> Event {
         self.start(number, heading, version, None, None);
+        self.write_lsn();
         self.finish(number, heading, version)
+    }
+
+    fn write_lsn(&mut self) {
+        if let Some(lsn) = self.lsn {
+            self.part(Part::Lsn, br#","lsn":"#, |this| this.out.extend(itoa::Buffer::new().format(lsn).as_bytes()));
+        }
     }
 
     pub fn raised(&mut self, number: ControlNumber, heading: &Heading, raised: &Raised<'_>, data: &str) -> Event {
@@ -130,6 +140,7 @@ impl Renderer {
 
         self.start(number, heading, projection.version, legal_entity.as_deref(), None);
         let _ = self.coalesced.map(|changes| write!(self.out, r#","coalesced":{changes}"#));
+        self.write_lsn();
         if has_key(row) && !(heading.kind == Kind::Deleted && change.key_was_taken) {
             self.part(Part::Key, br#","key":"#, |this| this.object(layout, row, key()));
         }

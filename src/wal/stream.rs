@@ -23,8 +23,8 @@ const STATUSES_PER_PING: u32 = 10;
 const SILENCE_LIMIT: Duration = Duration::from_secs(45);
 
 pub enum Item {
-    /// One pgoutput message.
-    Data(Bytes),
+    /// One pgoutput message, and its place in the WAL.
+    Data(Lsn, Bytes),
     /// Every transaction that committed before this position has been sent.
     Keepalive(Lsn),
     Warning(ServerError),
@@ -82,12 +82,12 @@ impl Stream {
         match cursor.u8()? {
             b'k' => Ok(Item::Keepalive(Lsn(cursor.u64()?))),
             b'w' => {
-                cursor.bytes(16)?;
+                let (lsn, _wal_end) = (Lsn(cursor.u64()?), cursor.u64()?);
                 let sent_at = cursor.time()?;
                 if let Some(transaction) = pgoutput::begun(cursor.0) {
                     self.nap.note_transaction(sent_at.saturating_sub(transaction.committed_at));
                 }
-                Ok(Item::Data(body.slice_ref(cursor.0)))
+                Ok(Item::Data(lsn, body.slice_ref(cursor.0)))
             }
             other => Err(Error::Protocol(format!("unknown replication message {:?}", other as char))),
         }

@@ -251,7 +251,10 @@ fn noop_counts_what_it_discards() {
     let _daemon = Daemon::spawn(&mut db.command(&["run", "--listen", &format!("127.0.0.1:{port}")]));
     db.sql("insert into t select generate_series(1, 7)");
     db.settle();
-    assert_contains(&crate::monitoring::get(port, "/metrics"), &[r#"rowcast_delivered_events_total{endpoint="e"} 7"#]);
+    assert_contains(
+        &crate::monitoring::get(port, "/metrics"),
+        &[r#"rowcast_delivered_events_total{endpoint="e",source="postgres"} 7"#],
+    );
 }
 
 #[test]

@@ -22,7 +22,11 @@ mod conformance;
 mod connections;
 mod console;
 mod consumers;
+mod databases;
 mod ddl;
+mod debezium;
+#[cfg(feature = "kafka")]
+mod debezium_oracle;
 mod defaults;
 mod documents;
 mod dumps;
@@ -32,6 +36,7 @@ mod events;
 mod failover;
 mod filters;
 mod formats;
+mod frameworks;
 mod gaps;
 mod isolation;
 #[cfg(feature = "kafka")]
@@ -62,6 +67,7 @@ mod setup;
 mod stored_events;
 mod subscriptions;
 mod switches;
+mod take_over;
 mod trace;
 mod transactions;
 mod two_way;

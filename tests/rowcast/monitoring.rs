@@ -22,19 +22,19 @@ fn metrics_and_health_follow_the_state_and_the_alert_rules_use_them() {
     db.until("waiting = 2 and (select used = 3 from rowcast.limits where mode = 'delay') from rowcast.status");
     assert_contains(&get(port, "/healthz"), &["200 OK"]);
     eventually("the confirms are counted", || {
-        get(port, "/metrics").contains(r#"rowcast_delivered_events_total{endpoint="mq"} 3"#)
+        get(port, "/metrics").contains(r#"rowcast_delivered_events_total{endpoint="mq",source="postgres"} 3"#)
     });
     assert_contains(
         &get(port, "/metrics"),
         &[
-            "rowcast_leader 1",
-            "rowcast_healthy 1",
-            "rowcast_retained_wal_bytes ",
-            r#"rowcast_commit_to_confirm_seconds_count{endpoint="mq"} 3"#,
-            r#"rowcast_backlog_events{endpoint="mq",entity="public.t"} 2"#,
-            r#"rowcast_backlog_events{endpoint="mq",entity="public.o\"dd"} 0"#,
-            r#"rowcast_error_log_events{endpoint="mq"} 0"#,
-            r#"rowcast_limit_used_events{endpoint="",entity="public.t",mode="delay",per="01:00:00"} 3"#,
+            r#"rowcast_leader{source="postgres"} 1"#,
+            r#"rowcast_healthy{source="postgres"} 1"#,
+            r#"rowcast_retained_wal_bytes{source="postgres"} "#,
+            r#"rowcast_commit_to_confirm_seconds_count{endpoint="mq",source="postgres"} 3"#,
+            r#"rowcast_backlog_events{endpoint="mq",entity="public.t",source="postgres"} 2"#,
+            r#"rowcast_backlog_events{endpoint="mq",entity="public.o\"dd",source="postgres"} 0"#,
+            r#"rowcast_error_log_events{endpoint="mq",source="postgres"} 0"#,
+            r#"rowcast_limit_used_events{endpoint="",entity="public.t",mode="delay",per="01:00:00",source="postgres"} 3"#,
         ],
     );
 
@@ -49,7 +49,10 @@ fn metrics_and_health_follow_the_state_and_the_alert_rules_use_them() {
 
     db.server.stop();
     assert_contains(&get(port, "/healthz"), &["503", "database_unreachable"]);
-    assert_contains(&get(port, "/metrics"), &["rowcast_database_up 0", "rowcast_leader 0"]);
+    assert_contains(
+        &get(port, "/metrics"),
+        &[r#"rowcast_database_up{source="postgres"} 0"#, r#"rowcast_leader{source="postgres"} 0"#],
+    );
     for line in daemon.stop().lines() {
         assert!(serde_json::from_str::<serde_json::Value>(line).unwrap()["message"].is_string());
     }

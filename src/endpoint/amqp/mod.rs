@@ -1,5 +1,6 @@
 //! RabbitMQ over AMQP 0-9-1: connecting, and declaring the exchange and the queue.
 
+mod envelope;
 mod publisher;
 
 use std::sync::{Arc, OnceLock};
@@ -9,36 +10,24 @@ use lapin::options::{ConfirmSelectOptions, ExchangeDeclareOptions, QueueBindOpti
 use lapin::protocol::{AMQPErrorKind, AMQPSoftError};
 use lapin::tcp::{AsyncTcpStream, RustlsConnector};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
-use lapin::uri::AMQPUri;
+use lapin::uri::{AMQPUri, SASLMechanism};
 use lapin::{ConnectionProperties, ErrorKind, ExchangeKind};
-use serde::Deserialize;
 use thread_priority::{
     NormalThreadSchedulePolicy, ThreadPriority, ThreadSchedulePolicy, set_thread_priority_and_policy, thread_native_id,
 };
 
-use self::publisher::{Envelope, Publisher};
-use super::address::{Headers, Template};
+use self::envelope::Envelope;
+use self::publisher::Publisher;
 use super::net::{Cut, Host, Server};
 use super::{Bundling, Connecting, Connection, Endpoint, Fault, Profile, Secrets};
-use crate::model::{Destination, OnUnroutable};
+use crate::model::Destination;
 
 /// Two missed heartbeats end a connection, so a half-open one is noticed within a minute.
 const HEARTBEAT_SECONDS: u16 = 20;
 
-#[derive(Deserialize)]
-struct Options {
-    exchange: Option<String>,
-    queue: Option<String>,
-    routing_key: Option<String>,
-    message_id: Option<String>,
-    #[serde(default)]
-    headers: Headers,
-}
-
 pub struct Amqp {
     name: String,
     server: Server,
-    queue: Option<ShortString>,
     envelope: Arc<Envelope>,
     /// The size limit that ended the last connection, if one did.
     size_limit: Arc<OnceLock<usize>>,
@@ -46,20 +35,10 @@ pub struct Amqp {
 
 impl Amqp {
     pub fn new(destination: &Destination) -> Result<Self, Fault> {
-        let options: Options = super::options(destination)?;
-        let usual_key = if destination.bundles_transactions() { "transaction" } else { "{event}.{legal_entity}" };
         Ok(Self {
             name: destination.name.clone(),
             server: Server::of(destination)?,
-            queue: options.queue.map(short).transpose()?,
-            envelope: Arc::new(Envelope {
-                exchange: short(options.exchange.unwrap_or_else(|| format!("rowcast.{}", destination.name)))?,
-                routing_key: Template::parse(options.routing_key.as_deref().unwrap_or(usual_key)),
-                message_id: (options.message_id)
-                    .map(|text| Template::parse(&text.replace("{installation}", &destination.installation.0))),
-                headers: options.headers,
-                mandatory: destination.on_unroutable == OnUnroutable::Log,
-            }),
+            envelope: Arc::new(Envelope::new(destination)?),
             size_limit: Arc::default(),
         })
     }
@@ -70,29 +49,39 @@ impl Endpoint for Amqp {
         async move {
             // Kept for one connection only, so that a broker restarted with a higher limit is believed.
             let known_limit = std::mem::take(&mut self.size_limit).get().copied();
-            let (name, exchange, queue) = (&self.name, &self.envelope.exchange, self.queue.as_ref());
+            let (name, envelope) = (&self.name, &self.envelope);
             let attempt = |server, host| async move {
-                let mut client = Client::open(server, host, name, secrets).await?;
-                client.declare(Some(exchange), queue).await?;
+                let client = Client::open(server, host, name, secrets).await?;
+                client.declare(envelope.only_exchange(), envelope.queue.as_ref(), &envelope.binding).await?;
                 client.channel.confirm_select(ConfirmSelectOptions::default()).await?;
                 Ok(client)
             };
             let client = self.server.any_host(attempt).await?;
-            Ok(Box::new(Publisher::new(client, self.envelope.clone(), known_limit, self.size_limit.clone()))
+            Ok(Box::new(Publisher::new(client, self.envelope.clone(), secrets, known_limit, self.size_limit.clone()))
                 as Box<dyn Connection>)
         }
         .boxed()
     }
 
     fn profile(&self) -> Profile {
-        let Envelope { routing_key, headers, .. } = &*self.envelope;
-        let shared = routing_key.properties().chain(headers.properties()).cloned().collect();
-        Profile { bundling: Bundling::Sharing(shared), ..Profile::default() }
+        Profile { bundling: Bundling::Sharing(self.envelope.properties().cloned().collect()), ..Profile::default() }
     }
 }
 
 pub fn short(text: String) -> Result<ShortString, Fault> {
     ShortString::try_new(text).map_err(|error| Fault(format!("wrong options: {error}")))
+}
+
+/// What an exchange is declared as, and how a queue gets all of its messages.
+pub struct Binding {
+    pub kind: ExchangeKind,
+    pub key: ShortString,
+}
+
+impl Default for Binding {
+    fn default() -> Self {
+        Self { kind: ExchangeKind::Topic, key: "#".into() }
+    }
 }
 
 pub struct Client {
@@ -108,6 +97,7 @@ impl Client {
         let login = &mut address.authority.userinfo;
         server.user.iter().for_each(|user| login.username.clone_from(user));
         secrets.password().into_iter().for_each(|password| login.password = password.into());
+        address.query.auth_mechanism = server.is_known_by_certificate(secrets).then_some(SASLMechanism::External);
         address.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
         let properties = ConnectionProperties::default().with_connection_name(format!("rowcast {name}").into());
 
@@ -130,41 +120,51 @@ impl Client {
         Ok(Self { channel: connection.create_channel().await?, connection, _cut: cut })
     }
 
-    /// Declares what is missing and takes the rest as it is, whatever its arguments. Binds the queue to everything.
-    pub async fn declare(&mut self, exchange: Option<&ShortString>, queue: Option<&ShortString>) -> lapin::Result<()> {
+    /// Declares what is missing and takes the rest as it is, whatever its arguments.
+    pub async fn declare(
+        &self,
+        exchange: Option<&ShortString>,
+        queue: Option<&ShortString>,
+        binding: &Binding,
+    ) -> lapin::Result<()> {
+        // Asking for what is missing closes a channel.
+        let mut channel = self.connection.create_channel().await?;
         if let Some(exchange) = exchange {
             let declare = async |channel: &lapin::Channel, passive| {
                 let options = ExchangeDeclareOptions { passive, durable: true, ..Default::default() };
-                channel.exchange_declare(exchange.clone(), ExchangeKind::Topic, options, FieldTable::default()).await
+                channel.exchange_declare(exchange.clone(), binding.kind.clone(), options, FieldTable::default()).await
             };
-            if is_missing(declare(&self.channel, true).await)? {
-                self.channel = self.connection.create_channel().await?;
-                declare(&self.channel, false).await?;
+            if is_missing(declare(&channel, true).await)? {
+                channel = self.connection.create_channel().await?;
+                declare(&channel, false).await?;
             }
         }
-        let Some(queue) = queue else { return Ok(()) };
-        if !self.has_queue(queue).await? {
+        if let Some(queue) = queue
+            && !has_queue(&channel, queue).await?
+        {
             let mut arguments = FieldTable::default();
             arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
             // RabbitMQ 4 drops a message after 20 deliveries by default, and 3 has no value for "never".
             arguments.insert("x-delivery-limit".into(), AMQPValue::LongInt(i32::MAX));
-            self.channel = self.connection.create_channel().await?;
-            self.channel.queue_declare(queue.clone(), QueueDeclareOptions::durable(), arguments).await?;
+            channel = self.connection.create_channel().await?;
+            channel.queue_declare(queue.clone(), QueueDeclareOptions::durable(), arguments).await?;
         }
-        let Some(exchange) = exchange else { return Ok(()) };
-        let (options, arguments) = (QueueBindOptions::default(), FieldTable::default());
-        self.channel.queue_bind(queue.clone(), exchange.clone(), "#".into(), options, arguments).await
-    }
-
-    /// If not, the broker closes the channel.
-    pub async fn has_queue(&self, queue: &ShortString) -> lapin::Result<bool> {
-        let passive = QueueDeclareOptions { passive: true, ..Default::default() };
-        Ok(!is_missing(self.channel.queue_declare(queue.clone(), passive, FieldTable::default()).await.map(drop))?)
+        if let Some((queue, exchange)) = queue.zip(exchange) {
+            let (options, arguments) = (QueueBindOptions::default(), FieldTable::default());
+            channel.queue_bind(queue.clone(), exchange.clone(), binding.key.clone(), options, arguments).await?;
+        }
+        channel.close(200, "done".into()).await
     }
 
     pub async fn close(&self) {
         let _ = self.connection.close(200, "goodbye".into()).await;
     }
+}
+
+/// If not, the broker closes the channel.
+pub async fn has_queue(channel: &lapin::Channel, queue: &ShortString) -> lapin::Result<bool> {
+    let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+    Ok(!is_missing(channel.queue_declare(queue.clone(), passive, FieldTable::default()).await.map(drop))?)
 }
 
 /// For lapin's own thread, which each publish wakes. As an ordinary thread it would interrupt its publisher every few

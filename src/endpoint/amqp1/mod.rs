@@ -1,5 +1,6 @@
 //! AMQP 1.0, and Azure Service Bus, which speaks it: durable messages, each settled by the receiver.
 
+mod external;
 mod greeting;
 mod queue_check;
 
@@ -98,11 +99,16 @@ fn login(server: &Server, secrets: &Secrets) -> SaslProfile {
 }
 
 async fn attach(server: Server, host: Host, envelope: &Envelope, secrets: &Secrets) -> Result<Publisher, Fault> {
-    let (transport, cut) = server.dial(&host).await?;
+    let (mut transport, cut) = server.dial(&host).await?;
     // RabbitMQ's way to name a vhost.
     let hostname = server.path.as_ref().map_or(host.name.clone(), |vhost| format!("vhost:{vhost}"));
     let builder = fe2o3_amqp::Connection::builder().container_id(&envelope.name).hostname(&*hostname);
-    let builder = builder.idle_time_out(IDLE_LIMIT_MS).sasl_profile(login(&server, secrets));
+    let mut builder = builder.idle_time_out(IDLE_LIMIT_MS);
+    if server.is_known_by_certificate(secrets) {
+        external::log_in(&mut transport).await?;
+    } else {
+        builder = builder.sasl_profile(login(&server, secrets));
+    }
     let greeting = Greeting::default();
     let mut connection = builder.open_with_stream(greeting.overhear(transport)).await.map_err(Fault::of)?;
     let mut session = Session::begin(&mut connection).await.map_err(Fault::of)?;
@@ -153,7 +159,7 @@ struct Publisher {
 impl Publisher {
     fn encode(&self, message: &Message) -> Result<messaging::Message<Data>, String> {
         message.too_large(self.size_limit, "the broker's limit").map_or(Ok(()), Err)?;
-        let (values, mut filterable) = (Properties::of(&message.event), ApplicationProperties::builder());
+        let (values, mut filterable) = (Properties::of_message(message), ApplicationProperties::builder());
         for (name, text) in self.envelope.headers.of(&values)? {
             // Typed, so that a subscription's filter can compare them.
             let typed = match Property::named(name) {
@@ -170,6 +176,7 @@ impl Publisher {
         let properties = messaging::Properties {
             message_id: Some(self.envelope.installation.qualify(message.id()).into()),
             group_id: self.envelope.session_id.as_ref().map(|template| session_id(template, &values)).transpose()?,
+            correlation_id: message.correlation_id().map(|id| id.into_owned().into()),
             subject: message.name().map(Into::into),
             content_type: Some(Symbol::from(message.content_type)),
             ..Default::default()

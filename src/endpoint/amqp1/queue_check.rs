@@ -5,7 +5,7 @@ use lapin::types::ShortString;
 
 use super::Envelope;
 use super::greeting::Greeting;
-use crate::endpoint::amqp::{Client, short};
+use crate::endpoint::amqp::{Client, has_queue, short};
 use crate::endpoint::net::{Host, Server};
 use crate::endpoint::{Fault, Secrets};
 use crate::model::OnUnroutable;
@@ -42,7 +42,7 @@ impl QueueCheck {
     }
 
     pub async fn require_queue(&self) -> Result<(), Fault> {
-        match self.client.has_queue(&self.queue).await? {
+        match has_queue(&self.client.channel, &self.queue).await? {
             true => Ok(()),
             false => {
                 Err(Fault::of(format_args!("there is no queue {}; declare it, or correct the address", self.queue)))

@@ -60,7 +60,8 @@ impl Stream {
         Ok(Self {
             server: Server::of(destination)?,
             name: destination.name.clone(),
-            identity: destination.identity.clone(),
+            // Its records have other ids, and so need publishers of their own.
+            identity: format!("{}{}", destination.identity, if destination.is_debezium() { "-records" } else { "" }),
             options: super::options(destination)?,
         })
     }
@@ -90,6 +91,12 @@ impl Endpoint for Stream {
     fn profile(&self) -> Profile {
         Profile { bundling: Bundling::Never, ..Profile::default() }
     }
+}
+
+fn publishing_id(message: &Message) -> u64 {
+    const MOST_RECORDS: u64 = 4;
+    let number = message.event.number.0 as u64;
+    message.record.as_ref().map_or(number, |(place, _)| number * MOST_RECORDS + u64::from(*place))
 }
 
 /// A publisher and a publishing id.
@@ -169,7 +176,7 @@ impl Producer {
         let (writer, mut run) = (&mut *self.writer.lock().await, Run::default());
         let mut tickets = Vec::with_capacity(messages.len());
         for message in messages {
-            let properties = Properties::of(&message.event);
+            let properties = Properties::of_message(message);
             let encoded = match self.encode(message, &properties) {
                 Ok(encoded) => encoded,
                 Err(cause) => {
@@ -188,7 +195,7 @@ impl Producer {
                 }
             };
             writer.unnamed += 1;
-            let id = if message.lane.is_some() { message.event.number.0 as u64 } else { writer.unnamed };
+            let id = if message.lane.is_some() { publishing_id(message) } else { writer.unnamed };
             run.messages.push(PublishedMessage::new(id, encoded, None));
             run.bytes += bytes;
             tickets.push(Ok((publisher, id)));

@@ -91,7 +91,9 @@ impl Wire {
         wire.ask(SaslHandshakeCommand::new(0)).await?;
         let login =
             format!("\0{}\0{}", server.user.as_deref().unwrap_or("guest"), secrets.password().unwrap_or("guest"));
-        wire.require("log in", SaslAuthenticateCommand::new(0, "PLAIN".into(), login.into())).await?;
+        let (mechanism, login) =
+            if server.is_known_by_certificate(secrets) { ("EXTERNAL", String::new()) } else { ("PLAIN", login) };
+        wire.require("log in", SaslAuthenticateCommand::new(0, mechanism.into(), login.into())).await?;
         let Answer::Tune { frame_bytes } = wire.inbox.next().await? else {
             return Err(Fault(NOT_A_STREAM_PORT.into()));
         };

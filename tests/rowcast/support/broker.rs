@@ -52,20 +52,26 @@ impl Broker {
 
     /// `settings` are lines for rabbitmq.conf.
     pub fn start(settings: &str) -> Self {
+        Self::start_trusting("", settings)
+    }
+
+    /// `clients` is the authority that signs their certificates, if they are to show any.
+    pub fn start_trusting(clients: &str, settings: &str) -> Self {
+        let verify = if clients.is_empty() { "verify_none" } else { "verify_peer" };
         let (folder, port, tls_port, stream_port) = (Folder::create(), free_port(), free_port(), free_port());
         let authority = Authority::create();
         let (certificate, key) = authority.issue("localhost");
-        let ca_file = folder.write("ca.pem", authority.pem());
+        let ca_file = folder.write("ca.pem", authority.pem() + clients);
         let listeners = format!(
             "listeners.tcp.1 = 127.0.0.1:{port}\nlisteners.ssl.1 = 127.0.0.1:{tls_port}\nssl_options.cacertfile = {ca_file}\n\
-             ssl_options.certfile = {}\nssl_options.keyfile = {}\nssl_options.verify = verify_none\n\
+             ssl_options.certfile = {}\nssl_options.keyfile = {}\nssl_options.verify = {verify}\n\
              stream.listeners.tcp.1 = 127.0.0.1:{stream_port}\nstream.advertised_host = 127.0.0.1\n\
              distribution.listener.interface = 127.0.0.1\nlog.console = true\nlog.file = false\n",
             folder.write("broker.pem", certificate),
             folder.write("broker.key", key),
         );
         folder.write("rabbitmq.conf", format!("{listeners}{settings}\n"));
-        folder.write("plugins", "[rabbitmq_stream, rabbitmq_amqp1_0].");
+        folder.write("plugins", "[rabbitmq_stream, rabbitmq_amqp1_0, rabbitmq_auth_mechanism_ssl].");
         let node = format!("rabbit{port}@localhost");
         let mut broker = Self {
             process: Self::spawn(&folder, &node),

@@ -44,7 +44,9 @@ impl DerefMut for Daemon {
 impl Drop for Daemon {
     // The daemon recovers from its own bugs by starting again, which would hide them from most tests.
     fn drop(&mut self) {
-        const OUTSIDE_CAUSES: [&str; 9] = [
+        const OUTSIDE_CAUSES: [&str; 11] = [
+            "database \"missing\" does not exist",
+            "is not installed in database late",
             "the secret mask",
             "connection",
             "cannot connect",

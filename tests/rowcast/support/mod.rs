@@ -8,6 +8,7 @@ pub mod database;
 pub mod ledger;
 pub mod manual;
 pub mod mirror;
+pub mod peer;
 pub mod pki;
 pub mod process;
 pub mod proxy;
