@@ -34,9 +34,12 @@ need_python_libraries() {
 }
 
 need_node_libraries() {
-  command -v npm >/dev/null || { echo "The example consumers need Node.js 26 on the PATH" >&2; exit 1; }
-  [ examples/consumers/node_modules -nt examples/consumers/package-lock.json ] ||
-    npm ci --engine-strict --loglevel error --no-audit --no-fund --prefix examples/consumers >&2
+  command -v npm >/dev/null || { echo "The tests need Node.js 26 on the PATH" >&2; exit 1; }
+  local folder
+  for folder in examples/consumers tests/browser; do
+    [ "$folder/node_modules" -nt "$folder/package-lock.json" ] ||
+      npm ci --engine-strict --loglevel error --no-audit --no-fund --prefix "$folder" >&2
+  done
 }
 
 need_test_tools() {

@@ -1,4 +1,4 @@
-//! Each SQL call, command and page, in a small database and a large one.
+//! Each SQL call and command, in a small database and a large one.
 
 use std::cell::RefCell;
 
@@ -48,22 +48,18 @@ const COMMANDS: &str = "init, status, doctor, wait, lanes, catalog, catalog --js
     activations, activate t1 mq, entity list, endpoint list, endpoint test mq, limit list, setting list, role list, backlog list, \
     errors list, errors list --endpoint mq, errors show 5, history list, backfill list, export, apply EXPORT, apply EXPORT --prune";
 
-const PAGES: &str = "overview overview?range=day catalog catalog?search=t1 entity?entity=public.t1 activations activations?search=t1 \
-    endpoints limits errors errors?search=nothing error?id=5 backfills security settings";
-
 const ANALYZE: &str = "analyze pg_class, pg_attribute, pg_index, pg_publication_rel, rowcast._entities, rowcast._activations, \
     rowcast._switches, rowcast._versions, rowcast._identities, rowcast._checked";
 
-struct Installation {
+pub struct Installation {
     session: RefCell<Session>,
-    console: (Daemon, String),
     _daemon: Daemon,
     export: String,
-    db: Database,
+    pub db: Database,
 }
 
 /// Every table is active, and the error log has a hundred entries for each.
-fn installation(tables: usize) -> Installation {
+pub fn installation(tables: usize) -> Installation {
     let db = prepared();
     create_tables(&db, tables);
     // As autovacuum would, in a database that grows less suddenly.
@@ -86,7 +82,7 @@ fn installation(tables: usize) -> Installation {
     db.sql("vacuum analyze");
     db.sql("checkpoint");
     let export = db.server.folder.write("export.toml", db.rowcast(&["export"]));
-    Installation { session: db.session().into(), console: db.console(), _daemon: db.leader(), export, db }
+    Installation { session: db.session().into(), _daemon: db.leader(), export, db }
 }
 
 pub fn each_interface(bench: &Bench) {
@@ -111,16 +107,5 @@ pub fn each_interface(bench: &Bench) {
         };
         case(format!("rowcast {command}"), move || both.each_ref().map(|it| milliseconds(|| run(it))))
     });
-    let pages = PAGES.split(' ').map(|page| {
-        let get = move |it: &Installation| {
-            assert_contains(&web::request(&format!("{}{page}", it.console.1), &[], None), &["200 OK"])
-        };
-        case(format!("page {page}"), move || twice(&get))
-    });
-    bench.table(
-        "calls",
-        ["ms, 10 tables", "ms, 10,000 tables"],
-        false,
-        statements.chain(pages).chain(commands).collect(),
-    );
+    bench.table("calls", ["ms, 10 tables", "ms, 10,000 tables"], false, statements.chain(commands).collect());
 }

@@ -8,6 +8,7 @@ mod backlog;
 mod binaries;
 mod calls;
 mod ceiling;
+mod console;
 mod documents;
 mod drain;
 mod latency;
@@ -46,4 +47,5 @@ fn main() {
     application::raise(bench);
     application::partition(bench);
     calls::each_interface(bench);
+    console::each_page(bench);
 }

@@ -125,6 +125,14 @@ begin
           select
           from rowcast._versions v
           where (v.entity_id, v.version) = (target, pin) and v.event in ('', wanted.event));
+    perform rowcast._refuse(
+        format('v%s of %s.%s has no field %I, so matching could select nothing', pin, entity.name, v.event, name),
+        'Pin another version, or filter by another field.')
+    from rowcast._versions v, jsonb_path_query(_save_activation.matching, 'lax $.keyvalue().key') key,
+         lateral (select key #>> '{}') filtered (name)
+    where (v.entity_id, v.version) = (target, pin)
+      and v.event = any (events)
+      and not v.fields @> jsonb_build_array(jsonb_build_object('name', name));
     perform rowcast._entitle(caller, endpoint, target, word, legal_entity) from unnest(events) word;
     insert into rowcast._activations (
         entity_id, endpoint_id, event, legal_entity, version, matching, conditions, watch, matching_before,

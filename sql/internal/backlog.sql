@@ -11,13 +11,15 @@ left join rowcast._lanes l using (endpoint_id, entity_id)
 where b.last_number > coalesce(l.delivered_through, 0);
 
 create or replace view rowcast._waiting as
-select endpoint_id, entity_id, first_number, delivered_through, events, oldest_at from rowcast._batches
+select endpoint_id, entity_id, first_number, delivered_through, events, oldest_at, last_number from rowcast._batches
 union all
-select endpoint_id, entity_id, 0, position[1], events, oldest_at from rowcast._requests where endpoint_id is not null;
+select endpoint_id, entity_id, 0, position[1], events, oldest_at, last_number
+from rowcast._requests
+where endpoint_id is not null;
 
 -- What is left of each replay. Of an event that several history endpoints keep, the first one's is sent.
 create or replace view rowcast._replayed_events as
-select r.id as request_id, r.endpoint_id, r.entity_id, r.stored_at, h.*
+select r.id as request_id, r.endpoint_id, r.entity_id, r.stored_at, r.last_number, h.*
 from rowcast._requests r
 cross join unnest(r.numbers) number
 cross join lateral (
@@ -29,18 +31,19 @@ cross join lateral (
 where number > r.position[1];
 
 create or replace view rowcast._waiting_events as
-select b.endpoint_id, b.entity_id, b.stored_at, u.control_number, u.event, u.legal_entity, u.body
+select b.endpoint_id, b.entity_id, b.stored_at, u.control_number, u.event, u.legal_entity, u.body, b.last_number
 from (
-    select endpoint_id, entity_id, stored_at, delivered_through, format, payload from rowcast._batches
+    select endpoint_id, entity_id, stored_at, delivered_through, format, payload, last_number from rowcast._batches
     union all
-    select endpoint_id, entity_id, stored_at, position[1], format, payload
+    select endpoint_id, entity_id, stored_at, position[1], format, payload, last_number
     from rowcast._requests
     where kind in ('move', 'merge')
 ) b
 cross join rowcast._unpack(b.format, b.payload) u
 where u.control_number > b.delivered_through
 union all
-select endpoint_id, entity_id, stored_at, control_number, event, legal_entity, convert_from(payload, 'UTF8')
+select endpoint_id, entity_id, stored_at, control_number, event, legal_entity, convert_from(payload, 'UTF8'),
+       last_number
 from rowcast._replayed_events;
 
 -- Takes the oldest batches out of an endpoint's lanes, or one of them, and returns them.
@@ -86,7 +89,7 @@ return case when (request).kind = 'merge' or (request).behind is not null
             then int8range((request).last_number, (request).last_number, '[]') end;
 
 -- These three return how many events there were.
-create or replace function rowcast._drop_backlog(target bigint, entity bigint)
+create or replace function rowcast._drop_backlog(target bigint, entity bigint, before timestamptz default 'infinity')
 returns bigint
 language plpgsql as $$
 declare
@@ -94,14 +97,15 @@ declare
 begin
     with requests as (
         delete from rowcast._requests
-        where endpoint_id = target and entity_id = coalesce(entity, entity_id)
+        where endpoint_id = target and entity_id = coalesce(entity, entity_id) and stored_at < before
         returning entity_id, events, rowcast._requested_numbers(_requests) as numbers
     ), lanes as (
         select sum(events) as events, rowcast._note_fate(target, entity_id, range_agg(numbers), 'discarded')
         from (
             select * from requests
             union all
-            select entity_id, events, rowcast._waiting_numbers(b) from rowcast._take_backlog(target, entity) b) gone
+            select entity_id, events, rowcast._waiting_numbers(b)
+            from rowcast._take_backlog(target, entity, before) b) gone
         group by entity_id)
     select coalesce(sum(events), 0) into dropped from lanes;
     perform rowcast._wake_daemon();
@@ -167,13 +171,15 @@ begin
     return logged;
 end $$;
 
-create or replace function rowcast._discard_backlog(caller regrole, endpoint text, entity text)
+create or replace function rowcast._discard_backlog(
+    caller regrole, endpoint text, entity text, stored_before timestamptz)
 returns bigint
 language plpgsql as $$
 begin
     perform rowcast._audit(caller, 'discard_backlog', jsonb_build_object('endpoint', endpoint, 'entity', entity));
     return rowcast._drop_backlog(
-        rowcast._endpoint_id(caller, endpoint), case when entity is not null then rowcast._entity_id(entity) end);
+        rowcast._endpoint_id(caller, endpoint), case when entity is not null then rowcast._entity_id(entity) end,
+        coalesce(stored_before, 'infinity'));
 end $$;
 
 create or replace function rowcast._read_backlog(given jsonb)

@@ -47,14 +47,6 @@ begin
         from jsonb_each(given), jsonb_extract_path(properties, key) allowed);
 end $$;
 
--- The template's strings, without their doubled braces.
-create or replace function rowcast._body_strings(body text)
-returns setof text
-language sql immutable as $$
-    select regexp_replace(string #>> '{}', '\{\{|\}\}|(\{[^{}]+\})', '\1', 'g')
-    from jsonb_path_query(body::jsonb, 'strict $.** ? (@.type() == "string")') string
-$$;
-
 create or replace function rowcast._expected_body(body text)
 returns text
 language plpgsql immutable as $$

@@ -175,10 +175,9 @@ select 'warning', 'limit_crossed',
 from rowcast._limit_use
 where mode = 'warn' and used > events;
 
-create or replace view rowcast._status as
+create or replace view rowcast._totals as
 select
-    i.source, f.problems = '{}' as healthy, f.problems, f.warnings,
-    not 'daemon_stopped' = any (f.codes) as daemon_running,
+    i.source, exists (select from rowcast._running_daemon) as daemon_running,
     c.slot, c.lsn as checkpoint_lsn, c.saved_at as checkpoint_at, c.control_number,
     (
         select pg_current_wal_lsn() - restart_lsn from rowcast._slot where not pg_is_in_recovery()
@@ -189,11 +188,14 @@ select
     s.budget as storage_budget_bytes
 from rowcast._installation i
 left join rowcast._checkpoint c on true
-cross join rowcast._storage s
+cross join rowcast._storage s;
+
+create or replace view rowcast._status as
+select t.*, f.problems = '{}' as healthy, f.problems, f.warnings
+from rowcast._totals t
 cross join (
     select
         coalesce(array_agg(message || '. ' || remedy) filter (where severity = 'problem'), '{}') as problems,
-        coalesce(array_agg(message || '. ' || remedy) filter (where severity = 'warning'), '{}') as warnings,
-        coalesce(array_agg(code), '{}') as codes
+        coalesce(array_agg(message || '. ' || remedy) filter (where severity = 'warning'), '{}') as warnings
     from rowcast._findings
 ) f;

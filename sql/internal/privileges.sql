@@ -20,7 +20,7 @@ from (values
     ('call', '{monitor,manage_endpoints}', '{progress,find_trace}'),
     ('call', '{suppress}', '{suppress}'),
     ('call', '{raise,manage_endpoints}', '{cancel_event}'),
-    ('call', '{manage_security}', '{grant_privilege,revoke_privilege,assign_event,unassign_event}'),
+    ('call', '{manage_security}', '{grant_privilege,revoke_privilege,assign_event,unassign_event,check_assignment}'),
     ('call', '{}', '{set_source,create_slot,recover,start_slot,take_over,take_over_state}'),
 
     ('grant', '{raise}', '{raise,set_context}'),
@@ -28,22 +28,30 @@ from (values
     ('grant', '{monitor,manage_endpoints}', '{trace}'),
     ('grant', '{run}', '{_serve,_fetch,_keep_history}'),
     ('grant', '{monitor,manage_endpoints}', '{status,lanes,limits,settings,gaps,gap_backfills,listeners,traffic}'),
-    ('grant', '{monitor,manage_endpoints,activate,subscribe}', '{endpoints,backfills}'),
-    ('grant', '{monitor,manage_endpoints,activate,subscribe,view_catalog}', '{activations}'),
+    ('grant', '{monitor,manage_endpoints}', '{_totals,_shown_lanes,_shown_findings,_endpoint_settings,_search}'),
+    ('grant', '{monitor,manage_endpoints,activate,subscribe}', '{endpoints,backfills,_shown_endpoints}'),
+    ('grant', '{monitor,manage_endpoints,activate,subscribe,view_catalog}', '{activations,_activation_groups}'),
     ('grant', '{monitor,manage_endpoints,activate,view_catalog}', '{patterns}'),
-    ('grant', '{view_catalog,activate}', '{entities,entity_sources}'),
+    ('grant', '{view_catalog,activate}', '{entities,entity_sources,_columns}'),
     ('grant', '{view_catalog,activate,subscribe}',
-     '{event_schema,asyncapi,subscriptions,_visible_shapes,_visible_channels,_visible_source}'),
-    ('grant', '{view_catalog,activate,subscribe,manage_security}', '{catalog}'),
-    ('grant', '{manage_endpoints,subscribe}', '{errors,backlog,_error_ids,_error_page,_entity_name,_entity_names}'),
+     '{event_schema,asyncapi,subscriptions,_visible_shapes,_visible_channels,_visible_source,_relation,
+       _legal_entities}'),
+    ('grant', '{view_catalog,activate,subscribe,manage_security}', '{catalog,_subjects}'),
+    ('grant', '{manage_endpoints,subscribe}',
+     '{errors,backlog,_error_ids,_error_page,_error_window,_error_groups,_confirm_errors,_chosen_errors,_entity_name,
+       _entity_names,_visible_backlog,_batch_ends,_backlog_page,_waiting_lanes,_unused_endpoint_name}'),
     ('grant', '{manage_endpoints}', '{history,find_history,_visible_history,export,_visible_configuration}'),
     ('grant', '{view_security,manage_security}', '{privileges,grants,assignments}'),
+    ('grant',
+     '{monitor,view_catalog,activate,manage_endpoints,subscribe,raise,suppress,view_security,manage_security,run}',
+     '{_permitted,_reader_state,_has_privilege,_is_daemon_running}'),
 
     ('anyone', '{}',
      '{_amount,_base_type,_broken_field,_call,_carry_nullable,_category,_charset,_column_now,_default_name,
        _find_table,_following_version,_installer,_lineage,_list,_may_read,_may_read_entity,_mentions,_micros,
        _pick_version,_refuse,_row_key,_schema,_shown_type,_stored_key,_has_key,_table_events,_table_fields,_type_kind,
-       _type_schema,_unpack,_url_parts,_version_number,_would_be_synchronous}')
+       _type_schema,_unpack,_url_parts,_version_number,_would_be_synchronous,_cause_group,_typed_key,
+       _body_strings}')
 ) groups (access, privileges, names), unnest(names::text[]) name;
 
 create or replace view rowcast._privileges (privilege) as

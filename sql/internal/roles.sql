@@ -74,6 +74,20 @@ begin
         caller, 'assign_event', jsonb_build_object('event', event, 'role', role, 'legal_entities', legal_entities));
 end $$;
 
+-- assign_event takes these too, since a script may grant the rights afterwards.
+create or replace function rowcast._check_assignment(event text, role text)
+returns void
+language plpgsql as $$
+declare
+    grantee constant regrole := rowcast._role(role);
+begin
+    if not rowcast._holds(grantee, 'subscribe') then
+        perform rowcast._refuse(
+            format('role %s lacks the privilege subscribe, and so could activate nothing', grantee), 'Grant it first.');
+    end if;
+    perform rowcast._require_read(grantee, (rowcast._find_events(event, or_entity => true)).entity_id);
+end $$;
+
 create or replace function rowcast._unassign_event(caller regrole, event text, role text)
 returns void
 language plpgsql as $$

@@ -118,6 +118,37 @@ begin
             limit 1) o (outcome, detail));
 end $$;
 
+create or replace function rowcast._traced_key(entity rowcast._entities, key jsonb)
+returns bytea
+language sql stable
+return rowcast._trace_hash(
+    array_to_string((entity).id::text || rowcast._key_texts(entity, key, is_hashed => true), E'\x1f'));
+
+-- The changes with this key, of each traced entity that the caller may read and that could have it.
+create or replace function rowcast._traced_anywhere(caller regrole, key jsonb, most integer)
+returns table (control_number bigint, committed_at bigint, form jsonb)
+language plpgsql as $$
+declare
+    entities constant rowcast._entities[] := array(
+        select e
+        from rowcast._entities e
+        where id in (select jsonb_path_query(forms, '$[*].entity_id')::bigint from rowcast._trace));
+    entity rowcast._entities;
+    key_hash bytea;
+begin
+    if cardinality(entities) > 200 then
+        perform rowcast._refuse('over 200 entities have changed, and may have that key', 'Name the entity too.');
+    end if;
+    foreach entity in array entities loop
+        begin
+            key_hash := case when rowcast._may_read_as(caller, entity) then rowcast._traced_key(entity, key) end;
+        exception when data_exception or object_not_in_prerequisite_state then
+            key_hash := null;
+        end;
+        return query select * from rowcast._traced(entity.id, key_hash, null, null, most) where key_hash is not null;
+    end loop;
+end $$;
+
 create or replace function rowcast._find_trace(
     caller regrole, entity text, key jsonb, control_number bigint, correlation_id text, most integer)
 returns jsonb
@@ -127,7 +158,9 @@ declare
         case when entity is not null then rowcast._entity_id(entity) end);
     key_hash bytea;
 begin
-    if num_nonnulls(entity, control_number, correlation_id) = 0 or key is not null and entity is null then
+    if num_nonnulls(entity, key, control_number, correlation_id) = 0
+        or entity is null and key is not null and num_nonnulls(control_number, correlation_id) > 0
+    then
         perform rowcast._refuse(
             'there is nothing to trace', 'Give an entity and a key, a control number, or a correlation id.');
     elsif (most between 1 and 100000) is not true then
@@ -136,11 +169,14 @@ begin
         perform rowcast._refuse(
             'the trace is off', 'Set trace_retention, for the changes from then on.',
             'object_not_in_prerequisite_state');
+    elsif key is not null and entity is null then
+        return rowcast._outcomes((
+            select jsonb_agg(change)
+            from (select * from rowcast._traced_anywhere(caller, key, most) order by 1 desc limit most) change));
     elsif key is not null then
         -- The answer tells whether there is such a row.
         perform rowcast._require_read(caller, subject.id);
-        key_hash := rowcast._trace_hash(
-            array_to_string(subject.id::text || rowcast._key_texts(subject, key, is_hashed => true), E'\x1f'));
+        key_hash := rowcast._traced_key(subject, key);
     end if;
     return rowcast._outcomes((
         select jsonb_agg(change)

@@ -226,10 +226,13 @@ returns void
 language sql
 return rowcast._call('set_setting', name, value::text, endpoint)::void;
 
-create or replace function rowcast.discard_backlog(endpoint text, entity text default null)
+create or replace function rowcast.discard_backlog(
+    endpoint text,
+    entity text default null,
+    stored_before timestamptz default null)
 returns bigint
 language sql
-return rowcast._call('discard_backlog', endpoint, entity)::bigint;
+return rowcast._call('discard_backlog', endpoint, entity, to_json(stored_before) #>> '{}')::bigint;
 
 create or replace function rowcast.resend(ids bigint[], endpoint text default null)
 returns bigint

@@ -13,9 +13,9 @@ where not privileges @> '{manage_endpoints}'
         and (s.legal_entity is null or s.legal_entity = n.legal_entity)
         and pg_has_role(s.role, 'usage')));
 
-create or replace view rowcast.backlog with (security_barrier) as
+create or replace view rowcast._visible_backlog with (security_barrier) as
 select p.name as endpoint, e.name as entity, w.control_number, w.event, w.legal_entity, w.stored_at,
-       body.shown::json as payload, rowcast._stored_key(body.shown) as key
+       body.shown::json as payload, rowcast._stored_key(body.shown) as key, w.last_number as batch_end
 from rowcast._waiting_events w
 join rowcast._endpoints p on p.id = w.endpoint_id
 join rowcast._entities e on e.id = w.entity_id
@@ -28,6 +28,9 @@ cross join lateral (
         then w.body end) body (shown)
 where (select privileges from rowcast._reader) @> '{manage_endpoints}'
    or pg_has_role(p.owner, 'usage');
+
+create or replace view rowcast.backlog with (security_barrier) as
+select endpoint, entity, control_number, event, legal_entity, stored_at, payload, key from rowcast._visible_backlog;
 
 create or replace view rowcast.errors with (security_barrier) as
 select r.id, r.endpoint, e.name as entity, r.event, r.legal_entity, r.control_number, r.state, r.cause, r.attempts,
@@ -72,7 +75,7 @@ select id from rowcast._errors;
 -- The ids of the newest entries below `below` that match, and where to go on if there may be more.
 -- It looks at a bounded number of entries, so that it answers at once however large the log is.
 create or replace function rowcast._error_page(
-    endpoint text, search text, below bigint, most integer, out ids bigint[], out older bigint)
+    endpoint text, search text, below bigint, most integer, cause text, out ids bigint[], out older bigint)
 language plpgsql stable set search_path = pg_catalog, pg_temp set plan_cache_mode = force_custom_plan as $$
 #variable_conflict use_variable
 declare
@@ -80,13 +83,14 @@ declare
     width integer;
 begin
     -- A barrier is read to its end before it is sorted, so a narrow range is tried first.
-    foreach width in array '{500,50000}'::integer[] loop
+    foreach width in array '{500,20000}'::integer[] loop
         ids := array(
             select r.id
             from rowcast.errors r
             where r.id between newest - width and newest
               and (endpoint is null or r.endpoint = endpoint)
               and rowcast._mentions(search, r.cause, r.event)
+              and (cause is null or rowcast._cause_group(r.cause) = cause)
             order by r.id desc
             limit most);
         older := coalesce(ids[most], newest - width);

@@ -148,7 +148,18 @@ select b.id, e.name as entity, p.name as endpoint, b.legal_entity, b.matching, b
                 where (l.entity_id, l.endpoint_id) = (e.id, p.id) and l.events < expected.rows)
                * b.rows_read / nullif(b.events, 0)))) * interval '1 second'
        end as time_left,
-       b.requested_at, b.finished_at
+       b.requested_at, b.finished_at,
+       exists (
+           select
+           from rowcast._batches w
+           where (w.endpoint_id, w.entity_id) = (p.id, e.id)
+             and w.last_number >= b.first_number
+             and greatest(w.first_number, w.delivered_through + 1) <= b.through) as is_waiting,
+       exists (
+           select
+           from rowcast._errors r
+           where (r.endpoint, r.entity_id) = (p.name, e.id)
+             and r.control_number between b.first_number and b.through) as has_errors
 from rowcast._backfill_states b
 join rowcast._entities e on e.id = b.entity_id
 join rowcast._endpoints p on p.id = b.endpoint_id

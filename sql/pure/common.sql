@@ -84,6 +84,22 @@ returns boolean
 language sql stable
 return search is null or strpos(lower(concat(event, ' ', cause) collate "C"), lower(search collate "C")) > 0;
 
+-- Causes that differ only in their long numbers are one.
+create or replace function rowcast._cause_group(cause text)
+returns text
+language sql immutable
+return translate(regexp_replace(left(cause, 300) collate "C", '\d{4,}', 'N', 'g'), E'\r\n', '  ');
+
+-- A key as it is typed: a JSON object, or else the value of its one column.
+create or replace function rowcast._typed_key(typed text)
+returns jsonb
+language plpgsql stable strict set search_path = pg_catalog, pg_temp as $$
+begin
+    return case when typed ~ '^\s*\{' then typed::jsonb else to_jsonb(typed) end;
+exception when data_exception then
+    return to_jsonb(typed);
+end $$;
+
 create or replace function rowcast._micros(moment timestamptz)
 returns bigint
 language sql stable
@@ -143,3 +159,12 @@ return wanted is null or case
         then array(select array[key, value] from jsonb_each_text(shown))
            = array(select array[key, value] from jsonb_each_text(wanted))
     else array(select value from jsonb_each_text(shown)) = array[wanted #>> '{}'] end;
+
+-- A body template's strings, without their doubled braces.
+create or replace function rowcast._body_strings(body text)
+returns setof text
+language sql immutable
+begin atomic
+    select regexp_replace(string #>> '{}', '\{\{|\}\}|(\{[^{}]+\})', '\1', 'g')
+    from jsonb_path_query(body::jsonb, 'strict $.** ? (@.type() == "string")') string;
+end;

@@ -24,7 +24,7 @@ use super::take_over::TakeOver;
 #[derive(Parser)]
 #[command(name = "rowcast", version)]
 pub struct Arguments {
-    /// A libpq URL or keyword string; without one, the PG* variables are used. For run it may be repeated
+    /// A libpq URL or keyword string; without one, the PG* variables are used. For run and console it may be repeated
     #[arg(
         short,
         long,

@@ -133,9 +133,9 @@ fn databases(given: &[String]) -> postgres::Result<Vec<Settings>> {
 async fn execute(Arguments { database, json, command, .. }: Arguments) -> Outcome {
     let settings = || match <[_; 1]>::try_from(databases(&database)?) {
         Ok([only]) => Ok(only),
-        Err(_) => {
-            Err(postgres::Error::Configuration("only run takes several databases\n  Name one with --database.".into()))
-        }
+        Err(_) => Err(postgres::Error::Configuration(
+            "only run and console take several databases\n  Name one with --database.".into(),
+        )),
     };
     let api = async || Api::connect(&settings()?, json).await;
     match command {
@@ -164,7 +164,7 @@ async fn execute(Arguments { database, json, command, .. }: Arguments) -> Outcom
         Command::Import(command) => import::import(&settings()?, command).await,
         Command::TakeOver(arguments) => take_over::take_over(&api().await?, arguments).await,
         Command::Console { port } => {
-            let (stop, console) = (Stop::on_signal()?, Console::open(settings()?, port).await?);
+            let (stop, console) = (Stop::on_signal()?, Console::open(databases(&database)?, port).await?);
             output::say(&console.url)?;
             output::note("Open that address, and keep it to yourself. Press Ctrl-C to stop.");
             Ok(stop.interrupts(console.serve()).await.unwrap_or(Ok(()))?)

@@ -4,7 +4,6 @@ use clap::{Args, Subcommand};
 
 use super::api::Api;
 use super::configure::Scope;
-use super::rows::shown_key;
 use super::{Outcome, output};
 
 const FOUND: &str = "($1 is null or entity = (select rowcast._entity_name($1))) and ($2 is null or endpoint = $2) \
@@ -23,7 +22,7 @@ impl Search {
     /// Those of `FOUND`.
     async fn arguments(&self, api: &Api) -> Outcome<[Option<String>; 3]> {
         let Self { scope: Scope { entity, endpoint }, key } = self;
-        Ok([entity.clone(), endpoint.clone(), shown_key(api, entity.as_deref(), key.as_deref()).await?])
+        Ok([entity.clone(), endpoint.clone(), api.shown_key(entity.as_deref(), key.as_deref()).await?])
     }
 }
 

@@ -5,12 +5,30 @@ use indicatif::{HumanBytes, HumanCount};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
+/// The pages' queries cut a payload one character later.
+const MOST_SHOWN: usize = 100_000;
+
 #[derive(Default, Deserialize)]
 pub struct Record(IndexMap<String, Box<RawValue>>);
 
 impl Record {
-    fn parse<'a, T: Deserialize<'a> + Default>(&'a self, name: &str) -> T {
+    pub fn parse<'a, T: Deserialize<'a> + Default>(&'a self, name: &str) -> T {
         self.0.get(name).and_then(|value| serde_json::from_str(value.get()).ok()).unwrap_or_default()
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.0.keys()
+    }
+
+    /// Empty if there is no such field.
+    pub fn json(&self, name: &str) -> String {
+        self.0.get(name).map(|value| value.get().into()).unwrap_or_default()
+    }
+
+    /// Text that is JSON, or the start of it.
+    pub fn indented(&self, name: &str) -> String {
+        let text = self.text(name);
+        if text.chars().count() > MOST_SHOWN { text + "…" } else { indented(&text) }
     }
 
     /// Empty for null.
@@ -67,4 +85,21 @@ impl Record {
         let object: Self = self.parse(name);
         object.0.keys().map(|name| (name.clone(), object.text(name))).collect()
     }
+}
+
+/// A member to a line, two objects deep. The values stay as they are written.
+pub fn indented(json: &str) -> String {
+    fn within(json: &str, depth: usize) -> String {
+        match serde_json::from_str::<IndexMap<String, &RawValue>>(json) {
+            Ok(members) if depth < 2 && !members.is_empty() => {
+                let indent = "  ".repeat(depth);
+                let line = |(name, value): (String, &RawValue)| {
+                    format!("{indent}  {}: {}", serde_json::Value::from(name), within(value.get(), depth + 1))
+                };
+                format!("{{\n{}\n{indent}}}", members.into_iter().map(line).collect::<Vec<_>>().join(",\n"))
+            }
+            _ => json.into(),
+        }
+    }
+    within(json, 0)
 }

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use backon::{ConstantBuilder, Retryable};
 use futures_util::{Stream, StreamExt, TryStreamExt};
+use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio_postgres::types::{FromSqlOwned, Json, Type};
 use tokio_postgres::{Row, RowStream};
@@ -12,6 +13,8 @@ use super::install;
 use crate::postgres::{DENIED, Error, LOCK_NOT_AVAILABLE, Result, ServerError, Session, Settings};
 
 const LOCK_RETRIES: usize = 10;
+const LOOKUP_LIMIT: Duration = Duration::from_secs(20);
+const NOT_READY: &str = "55000";
 const TEST_LIMIT: Duration = Duration::from_secs(30);
 
 pub type Texts<'a> = [Option<&'a str>];
@@ -29,12 +32,16 @@ impl Api {
 
     /// Runs a statement, and tries again while a table that it needs is busy.
     pub async fn call(&self, sql: &str, arguments: &Texts<'_>) -> Result<Vec<Row>> {
-        (|| async { Ok(self.stream(sql, arguments).await?.try_collect().await?) })
+        (|| self.call_once(sql, arguments))
             .retry(ConstantBuilder::new().with_delay(Duration::from_secs(1)).with_max_times(LOCK_RETRIES))
             .sleep(tokio::time::sleep)
             .when(|error: &Error| error.code() == Some(LOCK_NOT_AVAILABLE))
             .notify(|error, _| tracing::warn!("{}; trying again", error.to_string().lines().next().unwrap_or_default()))
             .await
+    }
+
+    pub async fn call_once(&self, sql: &str, arguments: &Texts<'_>) -> Result<Vec<Row>> {
+        Ok(self.stream(sql, arguments).await?.try_collect().await?)
     }
 
     async fn stream(&self, sql: &str, arguments: &Texts<'_>) -> Result<RowStream> {
@@ -67,6 +74,32 @@ impl Api {
     pub async fn objects(&self, query: &str, arguments: &Texts<'_>) -> Result<Vec<Box<RawValue>>> {
         let rows = self.call(&format!("select to_json(listed) from ({query}) listed"), arguments).await?;
         rows.iter().map(|row| Ok(row.try_get::<_, Json<_>>(0)?.0)).collect()
+    }
+
+    /// A key as it was typed, as JSON; and hashed, if the table's events have it so.
+    pub async fn shown_key(&self, table: Option<&str>, typed: Option<&str>) -> Result<Option<String>> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "lowercase")]
+        enum Answer {
+            Key(Box<RawValue>),
+            Lookup(i64),
+        }
+        let key: Option<String> = self.value("select rowcast._typed_key($1)::text", &[typed]).await?;
+        if table.is_none() || key.is_none() {
+            return Ok(key);
+        }
+        let (mut lookup, started) = (None, Instant::now());
+        while started.elapsed() < LOOKUP_LIMIT {
+            let (call, given) =
+                ("select rowcast._call('look_up_key', $1, $2, $3)", [table, key.as_deref(), lookup.as_deref()]);
+            match serde_json::from_str(&self.value::<String>(call, &given).await?)? {
+                Answer::Key(shown) => return Ok(Some(shown.get().into())),
+                Answer::Lookup(id) => lookup = Some(id.to_string()),
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        let (message, hint) = ("the daemon has not hashed the key".into(), "To see why, run: rowcast status".into());
+        Err(Error::Server(ServerError { code: NOT_READY.into(), message, detail: None, hint: Some(hint) }))
     }
 
     /// Sends a test event, and says why it is not delivered if it is not.

@@ -104,6 +104,7 @@ const API: &[&str] = sql![
     "public/catalog",
     "public/stored",
     "public/calls",
+    "public/console",
 ];
 
 const PREPARE: &str = include_str!("../../sql/install/prepare.sql");

@@ -45,5 +45,5 @@ fn each_database_has_its_own_events_and_metrics_and_one_that_fails_disturbs_no_o
     first.sql("insert into t values (3)");
     first.settle();
     assert_eq!(queue.ids(), [3]);
-    assert_contains(&first.rowcast_fails(&["status", "-d", &first.url, "-d", &late.url]), &["only run"]);
+    assert_contains(&first.rowcast_fails(&["status", "-d", &first.url, "-d", &late.url]), &["only run and console"]);
 }

@@ -21,6 +21,7 @@ mod configuration;
 mod conformance;
 mod connections;
 mod console;
+mod console_browser;
 mod consumers;
 mod databases;
 mod ddl;

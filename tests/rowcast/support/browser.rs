@@ -5,9 +5,9 @@ use std::process::Command;
 use base64::Engine;
 use serde_json::{Value, json};
 
-use super::eventually;
 use super::process::{Folder, Process, free_port};
 use super::queue::RUNTIME;
+use super::{eventually, in_repository};
 
 pub struct Browser {
     session: String,
@@ -72,27 +72,86 @@ impl Browser {
         self.on(&format!("//*[@name='{name}' and not(@type='hidden')]"), "value", json!({"text": text}));
     }
 
-    /// Clicks the first link or button with this text, after opening its question if it has one, and waits for the next page.
+    /// Clicks the first link or button with this text, and waits for the next page.
     #[track_caller]
     pub fn press(&self, text: &str) {
-        let target = format!("(//a | //button)[normalize-space() = '{text}']");
-        self.evaluate(&format!(
-            "(window.isOld = true, document.evaluate(\"{target}\", document).iterateNext()?.closest('details')?.querySelector('summary').click())"
-        ));
-        self.on(&target, "click", json!({}));
+        self.until_next_page(|| {
+            self.on(&format!("(//a | //button)[normalize-space() = '{text}']"), "click", json!({}))
+        });
+    }
+
+    fn until_next_page(&self, leave: impl FnOnce()) {
+        self.evaluate("window.isOld = true");
+        leave();
         let is_new = json!({"script": "return !window.isOld && document.readyState == 'complete'", "args": []});
         eventually("the next page has loaded", || self.attempt("execute/sync", is_new.clone()) == Ok(json!(true)));
     }
 
-    /// A PNG, in the light or the dark scheme.
-    pub fn screenshot(&self, scheme: &str) -> Vec<u8> {
-        let devtools = |cmd, params| self.ask("goog/cdp/execute", json!({"cmd": cmd, "params": params}));
-        devtools(
+    fn type_keys(&self, text: &str) {
+        let strokes = text.chars().flat_map(|key| ["keyDown", "keyUp"].map(|kind| json!({"type": kind, "value": key})));
+        self.ask(
+            "actions",
+            json!({"actions": [{"type": "key", "id": "keys", "actions": strokes.collect::<Vec<_>>()}]}),
+        );
+    }
+
+    /// To the element with this name or text. With `*` at its end, that need only start so.
+    #[track_caller]
+    fn tab_to(&self, label: &str) {
+        const TAB: &str = "\u{e004}";
+        let is_reached = |_| {
+            self.type_keys(TAB);
+            let found = self.evaluate("document.activeElement.matches('a, button') ? document.activeElement.textContent : document.activeElement.name");
+            found
+                .as_str()
+                .is_some_and(|found| label.strip_suffix('*').map_or(found == label, |start| found.starts_with(start)))
+        };
+        assert!((0..80).any(is_reached), "Tab never reaches {label} in {}", self.text());
+    }
+
+    #[track_caller]
+    pub fn tab_to_and_type(&self, name: &str, text: &str) {
+        self.tab_to(name);
+        self.type_keys(text);
+    }
+
+    #[track_caller]
+    pub fn tab_to_and_enter(&self, text: &str) {
+        const ENTER: &str = "\u{e007}";
+        self.tab_to(text);
+        self.until_next_page(|| self.type_keys(ENTER));
+    }
+
+    fn devtools(&self, command: &str, parameters: Value) -> Value {
+        self.ask("goog/cdp/execute", json!({"cmd": command, "params": parameters}))
+    }
+
+    /// `scheme` is light or dark.
+    pub fn resize(&self, width: u32, scheme: &str) {
+        let size = json!({"width": width, "height": 860, "deviceScaleFactor": 1, "mobile": false});
+        self.devtools("Emulation.setDeviceMetricsOverride", size);
+        self.devtools(
             "Emulation.setEmulatedMedia",
             json!({"features": [{"name": "prefers-color-scheme", "value": scheme}]}),
         );
-        base64::prelude::BASE64_STANDARD
-            .decode(devtools("Page.captureScreenshot", json!({}))["data"].as_str().unwrap())
-            .unwrap()
+    }
+
+    /// What axe-core calls serious or critical.
+    pub fn serious_violations(&self) -> Vec<Value> {
+        if self.evaluate("typeof axe") == "undefined" {
+            let axe = std::fs::read_to_string(in_repository("tests/browser/node_modules/axe-core/axe.min.js")).unwrap();
+            self.devtools("Runtime.evaluate", json!({"expression": axe}));
+        }
+        let found = self.evaluate(
+            "axe.run({resultTypes: ['violations']}).then(({violations}) => violations
+                 .filter(it => ['serious', 'critical'].includes(it.impact)).map(it => `${it.id} ${it.nodes[0].html}`))",
+        );
+        found.as_array().unwrap().clone()
+    }
+
+    /// A PNG of the whole page.
+    pub fn screenshot(&self) -> Vec<u8> {
+        let shot = self.devtools("Page.captureScreenshot", json!({"captureBeyondViewport": true}));
+        base64::prelude::BASE64_STANDARD.decode(shot["data"].as_str().unwrap()).unwrap()
     }
 }

@@ -3,6 +3,7 @@
 pub mod broker;
 pub mod browser;
 pub mod checker;
+pub mod console;
 pub mod daemon;
 pub mod database;
 pub mod ledger;
