@@ -139,6 +139,18 @@ pub fn bare_socket(db: &Database, rows: usize) -> f64 {
     })
 }
 
+/// Changes per second that PostgreSQL decodes and copies to a client, with no walsender.
+pub fn bare_decoder(db: &Database, rows: usize) -> f64 {
+    let slot = db.sql("select slot from rowcast.status");
+    let copy = format!(
+        "copy (select data from pg_logical_slot_peek_binary_changes(
+             '{slot}', null, null, 'proto_version', '1', 'publication_names', 'rowcast')) to stdout (format binary)"
+    );
+    let (mut session, started) = (db.session(), Instant::now());
+    std::io::copy(&mut session.0.copy_out(&copy).unwrap(), &mut std::io::sink()).unwrap();
+    rows as f64 / started.elapsed().as_secs_f64()
+}
+
 /// The port of a proxy for one connection, which holds bytes back for 10 ms each way.
 pub fn twenty_milliseconds_from(target: u16) -> u16 {
     fn carry(mut from: TcpStream, mut to: TcpStream) {

@@ -14,7 +14,7 @@ const PAGES: &str = "overview overview?range=day trace?find=t1+5 errors entries 
 
 /// A thousand events for each table wait in one lane. The daemon stores a batch, and the rest are its copies.
 fn fill_backlog(db: &Database, tables: usize) {
-    db.sql("select rowcast.pause_endpoint('mq'); insert into t1 (id) select generate_series(1, 400)");
+    db.sql("select rowcast.pause_endpoint('mq'); insert into t1 (qty) select generate_series(1, 400)");
     db.until("waiting = 400 from rowcast.status");
     db.sql(&format!(
         "insert into rowcast._backlog (endpoint_id, entity_id, first_number, last_number, events, oldest_at, format, payload)

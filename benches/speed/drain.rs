@@ -133,8 +133,17 @@ fn backfill(written: &Written, rows: usize) -> [f64; 3] {
 pub fn each_kind(bench: &Bench) {
     let (rows, sample) = (bench.rows(1_000_000), Cell::default());
     let written = &Lazy::new(move || orders(rows));
-    let mut cases = contenders(written, rows, Way::Plain, &sample);
-    cases.push(case("backfill", move || backfill(written, rows)));
+    let cases = contenders(written, rows, Way::Plain, &sample);
+    bench.table("standard", RATE_COLUMNS, true, cases);
+    let discarding = vec![
+        case("Debezium", move || debezium_discarding(&written.copy(""), &[], rows)),
+        case("rowcast", move || rate_to(written, "noop:", &json!({}), rows)),
+        socket_alone(written, rows),
+        case("the decoder alone", move || [ceiling::bare_decoder(&written.copy(""), rows), f64::NAN, f64::NAN]),
+    ];
+    bench.table("catching up", RATE_COLUMNS, true, discarding);
+
+    let mut cases = vec![case("backfill", move || backfill(written, rows))];
     for (name, options, events) in [
         ("AMQP, bundles of 100", json!({"bundle_size": 100}), rows),
         ("AMQP, cloudevents", json!({"format": "cloudevents"}), rows / 5),
@@ -176,13 +185,11 @@ pub fn each_kind(bench: &Bench) {
         ("stdout", json!({}), rows),
         ("noop, cloudevents", json!({"format": "cloudevents"}), rows),
         ("noop, dynamics", json!({"format": "dynamics"}), rows / 2),
-        ("noop, native", json!({}), rows),
     ] {
         let url = format!("{}:", name.split(',').next().unwrap());
         cases.push(case(name, move || rate_to(written, &url, &options, events)));
     }
-    cases.push(socket_alone(written, rows));
-    bench.table("standard", RATE_COLUMNS, true, cases);
+    bench.table("kinds", RATE_COLUMNS, false, cases);
 }
 
 /// The queue keeps only its newest messages, or the broker would run out of room.

@@ -5,7 +5,13 @@ use std::fmt;
 use crate::binaries::IN_USE;
 use crate::support::Binary;
 
-const NOT_IN_THE_RELEASE: [&str; 9] = [
+const NOT_IN_THE_RELEASE: [&str; 15] = [
+    "console",
+    "idle databases",
+    "debezium format: into a queue",
+    "debezium format: discarding",
+    "debezium format with schemas: into a queue",
+    "debezium format with schemas: discarding",
     "tracing and masking",
     "trace search",
     "pattern",

@@ -15,6 +15,13 @@ begin
     perform rowcast._require_read(caller, subject.id), rowcast._require_slot();
     perform rowcast._refuse(format('%s is a business subject, and has no rows', entity), 'Discard its events instead.')
     where subject.business;
+    perform rowcast._refuse(
+        format('endpoint %s has yet to read the slot %s, whose changes cannot be erased', p.name, p.slot),
+        'Take over first, or clear its option take_over.',
+        'object_not_in_prerequisite_state')
+    from rowcast._awaiting_endpoints p
+    where not rowcast._is_view(subject.id)
+      and p.id in (select endpoint_id from rowcast._activations where entity_id = subject.id and active);
     texts := rowcast._key_texts(subject, _erase.key);
     insert into rowcast._erasures (entity_id, key, foldings)
     values (subject.id, texts, array(

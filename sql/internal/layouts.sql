@@ -51,6 +51,7 @@ join pg_type scalar
     and scalar.typtype <> 'c';
 
 -- What a version does not keep comes from its column, for as long as that is there and has its type.
+-- Like stored events, older versions lose the columns that are hidden now, and show masked ones as text.
 create or replace function rowcast._layouts()
 returns jsonb
 language plpgsql stable set jit = off as $$
@@ -64,21 +65,36 @@ begin
             'database', current_database(),
             'schema', coalesce(min(n.nspname::text), e.table_schemas[cardinality(e.table_schemas)], ''),
             'table', coalesce(min(c.relname::text), e.table_names[cardinality(e.table_names)], ''),
-            'fields', array_remove(array_agg(jsonb_strip_nulls(coalesce(t.described, '{}') || jsonb_build_object(
+            'fields', coalesce(array_remove(array_agg(jsonb_strip_nulls(coalesce(t.described, '{}') || jsonb_build_object(
                 'name', field -> 'name',
-                'modifier', coalesce(nullif(atttypmod, -1), t.modifier, (field ->> 'modifier')::integer),
+                'modifier', coalesce(nullif(a.atttypmod, -1), t.modifier, (field ->> 'modifier')::integer),
                 'is_required', field -> 'nullable' = 'false',
-                'is_generated', attgenerated <> '',
-                'default', case when t.is_plain and attgenerated = '' then pg_get_expr(adbin, 0) end))
-                order by place), '{}'))
+                'is_generated', a.attgenerated <> '',
+                'default', case
+                    when t.is_plain and a.attgenerated = '' and not is_masked then pg_get_expr(adbin, 0) end))
+                order by place) filter (where not is_hidden), '{}'), '{}'))
         from rowcast._versions v
         join rowcast._entities e on e.id = v.entity_id
         left join pg_class c on c.oid = e.relation
         left join pg_namespace n on n.oid = c.relnamespace
+        left join lateral (
+            select hidden_columns, masks
+            from rowcast._entity_shapes
+            where id = e.id
+              and (e.excluded_columns <> '{}' or e.included_columns is not null or e.masked_columns <> '{}'
+                   or exists (select from pg_inherits where inhrelid = c.oid))
+            offset 0) private on true
         left join jsonb_array_elements(v.fields) with ordinality fields (field, place) on true
+        left join pg_attribute now
+            on (now.attrelid, now.attnum) = (c.oid, (field ->> 'attnum')::smallint) and not now.attisdropped
+        cross join lateral (
+            select (name = any (hidden_columns)) is true, (masks ? name) is true
+            from coalesce(now.attname, (field ->> 'column')::name) name) privacy (is_hidden, is_masked)
         -- A business event names it so.
-        left join types t on t.name = coalesce(nullif(field ->> 'type', 'timestamptz'), 'timestamp with time zone')
-        left join pg_attribute a on (attrelid, attnum, atttypid) = (c.oid, (field ->> 'attnum')::smallint, t.oid)
-        left join pg_attrdef on (adrelid, adnum) = (attrelid, attnum)
+        left join types t on t.name = case
+            when is_masked then 'text'
+            else coalesce(nullif(field ->> 'type', 'timestamptz'), 'timestamp with time zone') end
+        left join pg_attribute a on (a.attrelid, a.attnum, a.atttypid) = (c.oid, now.attnum, t.oid)
+        left join pg_attrdef on (adrelid, adnum) = (a.attrelid, a.attnum)
         group by v.entity_id, v.event, v.version, e.id));
 end $$;

@@ -44,7 +44,7 @@ from (values
     ('grant', '{view_security,manage_security}', '{privileges,grants,assignments}'),
     ('grant',
      '{monitor,view_catalog,activate,manage_endpoints,subscribe,raise,suppress,view_security,manage_security,run}',
-     '{_permitted,_reader_state,_has_privilege,_is_daemon_running}'),
+     '{_permitted,_reader_state,_has_privilege,_is_daemon_running,_unless_all}'),
 
     ('anyone', '{}',
      '{_amount,_base_type,_broken_field,_call,_carry_nullable,_category,_charset,_column_now,_default_name,

@@ -125,7 +125,9 @@ begin
             from rowcast._activations a
             where entity_id = entity.id
               and active
-              and endpoint_id not in (select id from rowcast._awaiting_endpoints))),
+              -- The other reader's slot keeps only tables' changes.
+              and (endpoint_id not in (select id from rowcast._awaiting_endpoints)
+                   or entity.business or rowcast._is_view(entity.id)))),
         last);
 end $$;
 

@@ -61,23 +61,26 @@ begin
         (1, s.slot_name is null or slot = (select c.slot from rowcast._checkpoint c),
          format('this database has no slot %I of another reader', slot),
          'pg_replication_slots lists them.'),
-        (2, s.wal_status = 'lost' or s.restart_lsn is null,
+        (2, endpoint.options ->> 'take_over' is distinct from slot,
+         format('endpoint %s does not wait for the slot %I, and would get events twice', endpoint.name, slot),
+         format('Add an endpoint with the option take_over=%s.', slot)),
+        (3, s.wal_status = 'lost' or s.restart_lsn is null,
          format('PostgreSQL has removed WAL that the slot %I needs', slot),
          'Clear the endpoint''s option take_over, and run a backfill.'),
-        (3, s.plugin <> 'pgoutput' and age(
+        (4, s.plugin <> 'pgoutput' and age(
                 (select xmin from pg_publication where oid = publication.oid)) <= age(s.catalog_xmin),
          format('the publication %I is newer than what the slot %I has yet to give', publication.pubname, slot),
          'Let its reader go on for some minutes.'),
-        (4, not exists (select from rowcast._activations where endpoint_id = endpoint.id and active),
+        (5, not exists (select from rowcast._activations where endpoint_id = endpoint.id and active),
          format('nothing is activated for endpoint %s', endpoint.name),
          'Activate the tables that the other reader sends; rowcast import prints them.'),
-        (5, not exists (select from rowcast._running_daemon),
+        (6, not exists (select from rowcast._running_daemon),
          'the daemon is not running',
          'Start it first: systemctl start rowcast, or rowcast run'),
-        (6, exists (select from rowcast._endpoint_states where name = endpoint.name and state = 'failing'),
+        (7, exists (select from rowcast._endpoint_states where name = endpoint.name and state = 'failing'),
          format('endpoint %s is failing', endpoint.name),
          'Mend that first. rowcast status says why.'),
-        (7, (select count(*) from pg_replication_slots) >= current_setting('max_replication_slots')::integer,
+        (8, (select count(*) from pg_replication_slots) >= current_setting('max_replication_slots')::integer,
          'there is no room for a copy of the slot',
          'Drop a slot that nothing uses, or raise max_replication_slots.')
     ) checks (rank, failed, cause, remedy)
@@ -101,7 +104,8 @@ begin
     if not last.is_read or last.is_read and target.id in (select endpoint_id from rowcast._slot_copies) then
         return '{"stage": "reading", "notes": []}'::jsonb;
     elsif last.slot = slot and last.failure is null then
-        return '{"stage": "done", "notes": []}'::jsonb;
+        return '{"stage": "done", "notes": []}'::jsonb || jsonb_build_object(
+            'awaited_by', (select min(p.name) from rowcast._awaiting_endpoints p where p.slot = slot));
     end if;
     other := rowcast._other_publication(publication);
     perform rowcast._check_take_over(slot, target, other);
@@ -165,7 +169,9 @@ begin
             'inheritors',
             routing -> 'inheritors' || to_jsonb(array_remove(published, (entity).relation::oid)::bigint[]),
             -- Its rows may lack a column that was added since, which starts no version.
-            'next_version', routing -> 'version')), '[]')::text)
+            'next_version', routing -> 'version',
+            -- A column that has since been dropped may have been private.
+            'has_allow_list', true)), '[]')::text)
     from rowcast._taken_tables(target, publication)
     cross join rowcast._routing(entity, array(
         select a from rowcast._activations a where (entity_id, endpoint_id) = ((entity).id, target) and active)) routing
@@ -210,7 +216,7 @@ end $$;
 create or replace view rowcast._take_over_findings as
 select case when s.slot_name is null then 'problem' else 'warning' end as severity,
        'awaits_take_over' as code,
-       format('endpoint %s sends nothing until it takes over from the slot %s%s',
+       format('endpoint %s gets no table''s changes until it takes over from the slot %s%s',
               p.name, p.slot, case when s.slot_name is null then ', which does not exist' end) as message,
        format('Run: rowcast take-over %s %s; or to start from now, clear its option take_over.', p.slot, p.name)
            as remedy

@@ -1,56 +1,61 @@
 -- Every event that could be activated, live from the system catalogs, and the documents that describe them.
 
+create or replace view rowcast._cataloged_tables as
+select e.id as entity_id,
+       named.entity,
+       rowcast._category(named.entity, e.category) as category,
+       pg_get_userbyid(c.relowner) as owner,
+       e.legal_entity_column is not null as company_specific,
+       case when named.entity <> rowcast._default_name(n.nspname, c.relname) then c.oid::regclass::text end
+           as other_table,
+       details.*
+from pg_class c
+join pg_namespace n on n.oid = c.relnamespace and n.nspname not in ('rowcast', 'information_schema')
+left join rowcast._entities e on e.relation = c.oid
+cross join lateral (select coalesce(e.name, rowcast._default_name(n.nspname, c.relname))) named (entity)
+-- Once for each table that is asked for, and not for each of its events.
+cross join lateral (
+    select
+        (select description
+         from pg_description
+         where (objoid, classoid, objsubid) = (c.oid, c.tableoid, 0)) as description,
+        (select coalesce(array_agg('v' || version order by version), '{v1}')
+         from rowcast._versions
+         where entity_id = e.id) as versions,
+        (select coalesce(json_agg(field), '[]')
+         from (
+             select attname as name,
+                    case when e.masked_columns ? attname then 'text'
+                         else format_type(atttypid, atttypmod) end as type,
+                    d.description as label
+             from pg_attribute
+             left join pg_description d on (objoid, classoid, objsubid) = (c.oid, c.tableoid, attnum)
+             where attrelid = c.oid
+               and attnum > 0
+               and not attisdropped
+               and attname <> all (coalesce(e.excluded_columns, '{}'))
+               and (attname = any (e.included_columns)) is not false
+             order by attnum
+         ) field) as fields
+    offset 0
+) details
+where (c.relkind in ('r', 'p') or c.relkind = 'v' and e.id is not null)
+  and c.relpersistence = 'p'
+  and c.oid >= 16384
+  and (not c.relispartition or e.id is not null);
+
 create or replace view rowcast.catalog with (security_barrier) as
 select event, entity, category, kind, description, owner, company_specific, versions, fields,
-       active is not null as active,
+       exists (
+           select from rowcast._activations a where (a.entity_id, a.event) = (events.entity_id, word) and a.active
+       ) as active,
        assigned_legal_entities
 from (
     select t.entity || '.' || word as event,
            t.entity, t.category, 'data' as kind, t.description, t.owner, t.company_specific, t.versions,
            case when word not in ('truncated', 'altered') then t.fields else '[]' end as fields,
            t.entity_id, word
-    from (
-        select e.id as entity_id,
-               named.entity,
-               rowcast._category(named.entity, e.category) as category,
-               pg_get_userbyid(c.relowner) as owner,
-               e.legal_entity_column is not null as company_specific,
-               details.*
-        from pg_class c
-        join pg_namespace n on n.oid = c.relnamespace and n.nspname not in ('rowcast', 'information_schema')
-        left join rowcast._entities e on e.relation = c.oid
-        cross join lateral (select coalesce(e.name, rowcast._default_name(n.nspname, c.relname))) named (entity)
-        -- Once for each table that is asked for, and not for each of its events.
-        cross join lateral (
-            select
-                (select description
-                 from pg_description
-                 where (objoid, classoid, objsubid) = (c.oid, c.tableoid, 0)) as description,
-                (select coalesce(array_agg('v' || version order by version), '{v1}')
-                 from rowcast._versions
-                 where entity_id = e.id) as versions,
-                (select coalesce(json_agg(field), '[]')
-                 from (
-                     select attname as name,
-                            case when e.masked_columns ? attname then 'text'
-                                 else format_type(atttypid, atttypmod) end as type,
-                            d.description as label
-                     from pg_attribute
-                     left join pg_description d on (objoid, classoid, objsubid) = (c.oid, c.tableoid, attnum)
-                     where attrelid = c.oid
-                       and attnum > 0
-                       and not attisdropped
-                       and attname <> all (coalesce(e.excluded_columns, '{}'))
-                       and (attname = any (e.included_columns)) is not false
-                     order by attnum
-                 ) field) as fields
-            offset 0
-        ) details
-        where (c.relkind in ('r', 'p') or c.relkind = 'v' and e.id is not null)
-          and c.relpersistence = 'p'
-          and c.oid >= 16384
-          and (not c.relispartition or e.id is not null)
-    ) t, unnest(rowcast._table_events()) word
+    from rowcast._cataloged_tables t, unnest(rowcast._table_events()) word
     union all
     select e.name || '.' || b.event, e.name, split_part(e.name, '.', 1), 'business', b.description,
            pg_get_userbyid(coalesce(b.owner, rowcast._installer())),
@@ -71,9 +76,6 @@ from (
     from rowcast._business_events b
     join rowcast._entities e on e.id = b.entity_id
 ) events
-left join (
-    select distinct entity_id, event as word, active from rowcast._activations where active
-) sent using (entity_id, word)
 left join (
     select entity_id, event as word, true as assigned,
            case when every(legal_entity is not null) then array_agg(distinct legal_entity) end

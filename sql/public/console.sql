@@ -38,7 +38,9 @@ select e.*,
            when p.id not in (select endpoint_id from rowcast._endpoint_health) then 'untried'
            else 'ready'
        end as shown_state,
-       (select rowcast._has_privilege('manage_endpoints')) or pg_has_role(e.owner, 'usage') as is_own
+       (select rowcast._has_privilege('manage_endpoints')) or pg_has_role(e.owner, 'usage') as is_own,
+       (select count(*) from rowcast._patterns where endpoint_id = p.id) as patterns,
+       (select count(*) from rowcast._limits where endpoint_id = p.id) as limits
 from rowcast.endpoints e
 join rowcast._endpoints p on p.name = e.name and not p.removed;
 
@@ -59,18 +61,27 @@ select *, substring(message from '^endpoint (\S+) ') as subject from rowcast._fi
 create or replace view rowcast._endpoint_settings as
 select name from rowcast._setting_definitions where per_endpoint;
 
--- The catalog by entity.
-create or replace view rowcast._subjects as
-select c.*,
-       case when e.relation::text not in (entity, substring(entity from '^public\.(.*)')) then e.relation::text end
-           as other_table
-from (
-    select entity, case min(kind) when 'data' then 'table' else 'business events' end as kind,
-           count(*) filter (where active) as active, count(*) as events,
-           string_agg(event, ' ') filter (where kind <> 'data') as business_events
-    from rowcast.catalog
-    group by entity) c
-left join rowcast._entities e on e.name = c.entity and not e.business;
+-- The catalog by entity. For a role that sees all, it does not go through each table's events.
+create or replace view rowcast._subjects with (security_barrier) as
+with reader (sees_all) as (select privileges && '{view_catalog,activate,manage_security}' from rowcast._reader)
+select entity, 'table' as kind, coalesce(active, 0) as active, cardinality(rowcast._table_events()) as events,
+       null as business_events, other_table
+from rowcast._cataloged_tables
+left join (
+    select entity_id, count(*) as active
+    from (select distinct entity_id, event from rowcast._activations where active) words
+    group by entity_id) sent using (entity_id)
+where (select sees_all from reader)
+union all
+select entity, 'table', count(*) filter (where active), count(*), null, null
+from rowcast.catalog
+where kind = 'data' and not (select sees_all from reader)
+group by entity
+union all
+select entity, 'business events', count(*) filter (where active), count(*), string_agg(event, ' '), null
+from rowcast.catalog
+where kind = 'business'
+group by entity;
 
 -- These entities' activations, with the events that differ in nothing else on one line.
 create or replace function rowcast._activation_groups(entities text[])
@@ -90,7 +101,9 @@ language sql stable set search_path = pg_catalog, pg_temp as $$
         where entity = any (entities)
         group by entity, endpoint, legal_entity, active, matching, version) groups
     cross join (select privileges, own_endpoints from rowcast._reader_state offset 0) reader
-    cross join lateral (select 'activate' = any (privileges) or endpoint = any (own_endpoints)) own (is_own)
+    -- Those of subscriptions follow these.
+    cross join lateral (
+        select ('activate' = any (privileges) or endpoint = any (own_endpoints)) and not endpoint ^@ 'sql.') own (is_own)
 $$;
 
 create or replace function rowcast._relation(entity text)
@@ -104,12 +117,15 @@ language sql stable set search_path = pg_catalog, pg_temp as $$
 $$;
 
 create or replace function rowcast._columns(entity text)
-returns table (name text, type text, is_key boolean)
+returns table (name text, type text, is_key boolean, treatment text)
 language sql stable set search_path = pg_catalog, pg_temp as $$
     select attname::text, format_type(atttypid, atttypmod),
            exists (select from pg_index where indrelid = attrelid and indisprimary and attnum = any (indkey))
-           or exists (select from rowcast.entities e where e.name = entity and attname::text = any (e.key::text[]))
+           or exists (select from rowcast.entities e where e.name = entity and attname::text = any (e.key::text[])),
+           case when attname = any ((shape).hidden_columns) then 'excluded'
+                else coalesce((shape).masks ->> attname, 'sent') end
     from pg_attribute
+    left join (select s.shape from rowcast._visible_shapes s where s.name = entity offset 0) known on true
     where attrelid = (select rowcast._relation(entity)) and attnum > 0 and not attisdropped
     order by attnum
 $$;
@@ -134,6 +150,12 @@ begin
     end if;
 end $$;
 
+-- Where a field's hint is `all`, people type that.
+create or replace function rowcast._unless_all(typed text)
+returns text
+language sql immutable
+return case when lower(typed) <> 'all' then typed end;
+
 -- For a form that adds one, since add_endpoint would replace it.
 create or replace function rowcast._unused_endpoint_name(wanted text)
 returns text
@@ -141,6 +163,10 @@ language plpgsql stable set search_path = pg_catalog, pg_temp as $$
 begin
     if exists (select from rowcast.endpoints where name = wanted) then
         perform rowcast._refuse(format('there is an endpoint %L already', wanted), 'Edit it, or choose another name.');
+    elsif rowcast._has_privilege('manage_endpoints') then
+        perform rowcast._refuse(format('there is a listener %L already', wanted), 'Choose another name.')
+        from rowcast.listeners
+        where name = wanted;
     end if;
     return wanted;
 end $$;
@@ -167,8 +193,10 @@ end $$;
 -- The newest entries below `below`, as many as can be counted at once; and where to go on if there are older ones.
 create or replace function rowcast._error_window(below bigint, out since bigint, out through bigint, out older bigint)
 language sql stable set search_path = pg_catalog, pg_temp as $$
-    select newest - 19999, newest, case when newest - 19999 > (select min(id) from rowcast._error_ids) then newest - 19999 end
-    from (select max(id) from rowcast._error_ids where id < coalesce(below, 9e18::bigint)) ids (newest)
+    select oldest, newest, case when oldest > (select min(id) from rowcast._error_ids) then oldest end
+    from (
+        select max(id) - 19999, max(id) from rowcast._error_ids where id < coalesce(below, 9e18::bigint)
+    ) ids (oldest, newest)
 $$;
 
 create or replace function rowcast._error_groups(below bigint)
@@ -194,7 +222,8 @@ returns table (lines text[], stamp text, pinned jsonb)
 language sql stable set search_path = pg_catalog, pg_temp as $$
     select array_remove(array[
                concat(
-                   to_char(sum(entries - case when is_resend then retrying else 0 end), 'FM999,999'), ' entries',
+                   to_char(coalesce(sum(entries - case when is_resend then retrying else 0 end), 0), 'FM999,990'),
+                   ' entries',
                    ' of ' || chosen_endpoint,
                    case when older is not null then ' among the newest 20,000, and all older ones like them,' end,
                    case when is_resend then ' will be sent again.' else ' will be lost.' end),
@@ -249,12 +278,22 @@ declare
                 limit most + 1) next
             window earlier as (order by last_number rows unbounded preceding)) counted
         where before < most);
+    last bigint;
 begin
+    -- Reading a payload costs far more than unpacking it.
+    last := (
+        select max(control_number)
+        from (
+            select control_number
+            from rowcast._visible_backlog
+            where endpoint = lane_endpoint and entity = lane_entity
+              and batch_end > after and batch_end <= through and control_number > after
+            order by control_number
+            limit most) page);
     return query
     select *
     from rowcast._visible_backlog
     where endpoint = lane_endpoint and entity = lane_entity
-      and batch_end > after and batch_end <= through and control_number > after
-    order by control_number
-    limit most;
+      and batch_end > after and batch_end <= through and control_number > after and control_number <= last
+    order by control_number;
 end $$;

@@ -68,10 +68,11 @@ pub fn read(path: &Path) -> Outcome<String> {
 
 fn read_text(path: &Path) -> io::Result<String> {
     let file = std::fs::File::open(if path == "-" { Path::new("/dev/stdin") } else { path })?;
-    let text = io::read_to_string(file.take(MOST_BYTES + 1))?;
-    if text.len() as u64 > MOST_BYTES {
+    let mut bytes = Vec::new();
+    if file.take(MOST_BYTES + 1).read_to_end(&mut bytes)? as u64 > MOST_BYTES {
         return Err(io::Error::other("it is larger than 32 MB"));
     }
+    let text = String::from_utf8(bytes).map_err(|_| io::Error::other("it is not UTF-8\n  Save it as UTF-8."))?;
     Ok(text.replace("\r\n", "\n"))
 }
 

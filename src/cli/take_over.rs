@@ -32,6 +32,8 @@ struct State {
     /// The process that reads the slot.
     reader: Option<i32>,
     notes: Vec<String>,
+    /// Another endpoint that needs the slot.
+    awaited_by: Option<String>,
 }
 
 #[derive(PartialEq, Deserialize)]
@@ -49,7 +51,7 @@ pub async fn take_over(api: &Api, TakeOver { slot, endpoint, publication, drop_s
     };
     let state = async || Outcome::Ok(serde_json::from_str::<State>(&call("take_over_state").await?)?);
 
-    let State { stage, reader, notes } = state().await?;
+    let State { stage, reader, notes, .. } = state().await?;
     notes.iter().for_each(|note| output::note(note));
     if stage == Stage::Awaited {
         if let Some(process) = reader {
@@ -67,15 +69,19 @@ pub async fn take_over(api: &Api, TakeOver { slot, endpoint, publication, drop_s
         let from = call("take_over").await?;
         output::say(&format!("Nothing reads {slot}. The daemon goes on from {from}; do not start its reader again."))?;
     }
-    loop {
+    let awaited_by = loop {
         match state().await? {
             State { stage: Stage::Reading, .. } => sleep(POLL).await,
-            State { stage: Stage::Done, .. } => break,
+            State { stage: Stage::Done, awaited_by, .. } => break awaited_by,
             State { notes, .. } => return Err(Failure::Message(notes.join("\n"))),
         }
-    }
+    };
     output::say(&format!("{endpoint} has taken over from {slot}."))?;
     if drop_slot {
+        if let Some(other) = awaited_by {
+            let cause = format!("the slot {slot} is kept, since {other} waits for it");
+            return Err(Failure::Message(format!("{cause}\n  Run: rowcast take-over {slot} {other} --drop-slot")));
+        }
         api.call(
             "select pg_drop_replication_slot(slot_name) from pg_replication_slots where slot_name = $1",
             &[Some(&slot)],

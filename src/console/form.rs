@@ -1,6 +1,6 @@
 //! A form: its fields, the confirmation that it asks for, and its one statement. `{name}` there is that field.
 //!
-//! Invariant: a statement runs only if its question still has the answer that the user was shown.
+//! Invariant: a statement runs only if the present values and its question's answer are still those that the user was shown.
 
 use askama::Template;
 use ring::digest::{SHA256, digest};
@@ -141,10 +141,14 @@ impl Form {
         mut values: Fields,
         mut refusal: Option<Refusal>,
     ) -> Result<std::result::Result<Shown<'a>, String>> {
-        let is_submitted = !values.get("nonce").is_empty();
+        let mut is_submitted = !values.get("nonce").is_empty();
         let gone = || Ok(Err(GONE.into()));
         if let Some(query) = &self.current {
             let Some(current) = values.query(api, query).await?.pop() else { return gone() };
+            if is_submitted && stamp_of_all(&current) != values.get("present") {
+                (values, refusal, is_submitted) = (self.place(&values), Some(Refusal::of(CHANGED)), false);
+            }
+            values.set("present", stamp_of_all(&current));
             values.set("about", current.text("about"));
             (!is_submitted).then(|| values.add(&current));
         }
@@ -175,6 +179,12 @@ impl Form {
         Ok(Ok(Shown { frame, form: self, values, fields, question, preview, refusal }))
     }
 
+    /// The fields that say what it acts on, and where it was opened.
+    fn place(&self, values: &Fields) -> Fields {
+        let names = self.subject.iter().map(String::as_str).chain(["do", "back"]);
+        names.fold(Fields::default(), |all, name| all.with(name, values.get(name)))
+    }
+
     async fn try_out(&self, api: &Api, values: &Fields, query: &str, is_submitted: bool) -> Result<Option<String>> {
         api.session.batch_execute("begin").await?;
         let outcome = async {
@@ -194,22 +204,24 @@ impl Form {
         for field in self.fields(definitions) {
             field.check(api, values).await.map_err(|message| Refusal { message, field: Some(field.name.clone()) })?;
         }
-        if let Some(query) = &self.question {
+        let stamps =
+            [(&self.current, "present", stamp_of_all as fn(&Record) -> String), (&self.question, "stamp", stamp)];
+        for (query, name, stamp) in stamps {
+            let Some(query) = query else { continue };
             let answer = values.query(api, query).await.map_err(refused)?.pop().ok_or_else(|| Refusal::of(GONE))?;
-            (stamp(&answer) == values.get("stamp")).ok_or_else(|| Refusal::of(CHANGED))?;
+            (stamp(&answer) == values.get(name)).ok_or_else(|| Refusal::of(CHANGED))?;
         }
-        let result = match self.needs() {
-            // It alone waits for the daemon.
-            "test_endpoint" => match api.test_endpoint(values.get("endpoint"), None, None).await.map_err(refused)? {
-                Some(cause) => return Err(Refusal::of(format!("The test event is not delivered: {cause}"))),
-                None => None,
-            },
-            _ => {
-                let rows = api.call(&statement(&self.statement), &[Some(&values.json())]).await.map_err(refused)?;
-                rows.first().and_then(|row| row.try_get::<_, i64>(0).ok())
-            }
-        };
-        Ok(values.fill(&self.done.replace('#', &indicatif::HumanCount(result.unwrap_or(0) as u64).to_string())))
+        // It alone waits for the daemon.
+        if self.needs() == "test_endpoint" {
+            let failure = api.test_endpoint(values.get("endpoint"), None, None).await.map_err(refused)?;
+            let refusal = failure.map(|cause| Refusal::of(format!("The test event is not delivered: {cause}")));
+            return refusal.map_or_else(|| Ok(values.fill(&self.done)), Err);
+        }
+        let (statement, given) = (statement(&self.statement), values.json());
+        let (rows, warnings) = api.session.with_warnings(api.call(&statement, &[Some(&given)])).await;
+        let count = rows.map_err(refused)?.first().and_then(|row| row.try_get::<_, i64>(0).ok()).unwrap_or(0);
+        let done = values.fill(&self.done.replace('#', &indicatif::HumanCount(count as u64).to_string()));
+        Ok(warnings.iter().fold(done, |text, warning| format!("{text}\nMind: {warning}")))
     }
 
     /// At the field that the error names, by its value or else by its own name.
@@ -257,7 +269,15 @@ impl Field {
 
 fn stamp(answer: &Record) -> String {
     let shown = if answer.names().any(|name| name == "stamp") { "stamp" } else { "lines" };
-    hex::encode(&digest(&SHA256, answer.text(shown).as_bytes()).as_ref()[..8])
+    short_digest(&answer.text(shown))
+}
+
+fn stamp_of_all(record: &Record) -> String {
+    short_digest(&record.names().map(|name| record.json(name) + ",").collect::<String>())
+}
+
+fn short_digest(text: &str) -> String {
+    hex::encode(&digest(&SHA256, text.as_bytes()).as_ref()[..8])
 }
 
 /// Without its password, and without a query or a connection string, which may hold a key.
@@ -288,8 +308,7 @@ impl Shown<'_> {
     }
 
     fn hidden(&self) -> Fields {
-        let names = self.form.subject.iter().map(String::as_str).chain(["do", "back"]);
-        let hidden = names.fold(Fields::default(), |all, name| all.with(name, self.values.get(name)));
+        let hidden = self.form.place(&self.values).with("present", self.values.get("present"));
         let question = self.question.as_ref();
         (hidden.with("nonce", &self.frame.nonce))
             .with("stamp", question.map(stamp).unwrap_or_default())

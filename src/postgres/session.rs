@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use secrecy::ExposeSecret;
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, broadcast, watch};
 use tokio::task::AbortHandle;
 use tokio_postgres::config::{self, SslMode, SslNegotiation};
 use tokio_postgres::tls::{self, TlsConnect, TlsStream};
@@ -13,6 +13,7 @@ use tokio_postgres::{AsyncMessage, Client, Connection, SimpleQueryMessage};
 
 use super::{ChannelBinding, Error, LoggedIn, Purpose, Result, Settings, Transport, dial};
 
+const MOST_WARNINGS: usize = 8;
 const PURPOSE: Purpose<'_> = Purpose { search_path: "pg_catalog", client_encoding: "UTF8" };
 
 pub struct Session {
@@ -21,6 +22,7 @@ pub struct Session {
     pub settings: Settings,
     pub server_encoding: String,
     notifications: Arc<Notify>,
+    warnings: broadcast::Sender<String>,
     ended: watch::Receiver<Option<String>>,
     driver: AbortHandle,
 }
@@ -63,8 +65,16 @@ impl Session {
         let server_encoding = connection.parameter("server_encoding").unwrap_or_default().into();
         let notifications = Arc::new(Notify::new());
         let (end, ended) = watch::channel(None);
-        let driver = tokio::spawn(drive(connection, notifications.clone(), end)).abort_handle();
-        Ok(Self { client, settings, server_encoding, notifications, ended, driver })
+        let warnings = broadcast::Sender::new(MOST_WARNINGS);
+        let driver = tokio::spawn(drive(connection, notifications.clone(), warnings.clone(), end)).abort_handle();
+        Ok(Self { client, settings, server_encoding, notifications, warnings, ended, driver })
+    }
+
+    /// The work's result, and the last warnings that the server gave meanwhile. They are logged too.
+    pub async fn with_warnings<T>(&self, work: impl Future<Output = T>) -> (T, Vec<String>) {
+        let mut given = self.warnings.subscribe();
+        let result = work.await;
+        (result, (0..given.len().min(MOST_WARNINGS + 1)).filter_map(|_| given.try_recv().ok()).collect())
     }
 
     /// Completes when a channel that this session listens on was notified since the last call.
@@ -81,6 +91,7 @@ impl Session {
 async fn drive(
     mut connection: Connection<Transport, Transport>,
     notifications: Arc<Notify>,
+    warnings: broadcast::Sender<String>,
     end: watch::Sender<Option<String>>,
 ) {
     let cause = loop {
@@ -88,6 +99,7 @@ async fn drive(
             Some(Ok(AsyncMessage::Notification(_))) => notifications.notify_one(),
             Some(Ok(AsyncMessage::Notice(notice))) if notice.severity() == "WARNING" => {
                 tracing::warn!("{}", notice.message());
+                let _ = warnings.send(notice.message().into());
             }
             Some(Ok(_)) => {}
             Some(Err(error)) => break error.as_db_error().map_or(error.to_string(), |error| error.message().into()),

@@ -60,7 +60,7 @@ fn wrong_endpoints() {
             (&["event", "define", "Sales.Order.created", "{}"], &["End it with Created"]),
             (&["endpoint", "add", "e", "amqp1://host"], &["address is missing"]),
             (&["endpoint", "add", "e", "eventgrid://host"], &["access key"]),
-            (&["endpoint", "add", "e", "noop:", "--format", "avro"], &["rowcast, cloudevents or dynamics"]),
+            (&["endpoint", "add", "e", "noop:", "--format", "avro"], &["rowcast, cloudevents, debezium or dynamics"]),
             (&["endpoint", "add", "e", "rabbitmq-stream://host", "--bundle-size", "5"], &["cannot send bundles"]),
             (&["listener", "add", "e", "amqp://host"], &["queue is missing"]),
             (&["endpoint", "add", "e", "host:5672"], &["malformed", "amqp://user@host"]),

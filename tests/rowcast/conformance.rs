@@ -252,10 +252,20 @@ fn kafka() {
     let cluster = rdkafka::mocking::MockCluster::new(1).unwrap();
     let topics = ["shop.public.t", "shop.public.private"];
     topics.iter().for_each(|topic| cluster.create_topic(topic, 4, 1).unwrap());
+    // The mock's own `broker_down` binds its port again, and aborts if a child that is being started has the old socket.
+    let hang_up = |_: &Database, down| {
+        use rdkafka::types::{RDKafkaApiKey as Request, RDKafkaRespErr};
+        for request in [Request::ApiVersion, Request::Metadata, Request::Produce] {
+            match down {
+                true => cluster.request_errors(request, &[RDKafkaRespErr::RD_KAFKA_RESP_ERR__TRANSPORT; 10_000]),
+                false => cluster.clear_request_errors(request),
+            }
+        }
+    };
     let kind = Kind {
         url: format!("kafka://:{SECRET}@{}", cluster.bootstrap_servers()),
         options: json!({"topic": "shop.{entity}", "headers": ["tag"], "properties": {"linger.ms": 2}}),
-        outage: Some(&|_, down| if down { cluster.broker_down(1) } else { cluster.broker_up(1) }.unwrap()),
+        outage: Some(&hang_up),
         refused: Some("the headers have"),
         oversized: Some("too large"),
         orders_by_key: true,

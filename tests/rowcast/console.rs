@@ -261,3 +261,30 @@ fn each_of_several_databases_can_be_chosen_while_another_is_down() {
     assert_contains(&get(&address.replace("/1/", "/2/"), "endpoints"), &["200 OK", "erp"]);
     assert_contains(&get(&address.replace("/1/", "/3/"), "endpoints"), &["404"]);
 }
+
+#[test]
+fn a_form_changes_nothing_that_it_did_not_show() {
+    let (db, _queue) = shop();
+    let (_console, address) = db.console();
+    let send = |link: &str, typed: &str| submit(&address, &open_form(&address, link), typed);
+    db.sql(
+        r#"select rowcast.set_entity('sales.customers', excluded_columns => '{email}'),
+                  rowcast.add_endpoint('crm', 'amqp://app:hunter2@127.0.0.1:1'),
+                  rowcast.add_listener('inbox', 'amqp://127.0.0.1:1', '{"queue": "first"}'),
+                  rowcast.activate('sales.p*', 'erp', excluding => '{sales.pp}');
+           alter table sales.customers drop email"#,
+    );
+    let columns = "name=sales.customers&column.id=sent&column.name=sent&later=sent&old_row=full&skip_unchanged=on";
+    assert_contains(&send("set_entity&entity=sales.customers", columns), &["303"]);
+    assert_eq!(db.sql("select excluded_columns from rowcast.entities where skip_unchanged"), "{email}");
+
+    let stale = open_form(&address, "alter_endpoint&endpoint=crm");
+    db.sql(r#"select rowcast.alter_endpoint('crm', options => '{"exchange": "theirs"}')"#);
+    let answer = submit(&address, &stale, "url=amqp://app@127.0.0.1:1&queue=mine");
+    assert_contains(&answer, &["nothing was done", r#"value="theirs""#]);
+    assert_contains(&send("alter_endpoint&endpoint=crm", "url=amqp://app@127.0.0.1:2"), &["Mind", "password"]);
+
+    assert_contains(&send("add_listener", "name=inbox&url=amqp://127.0.0.1:1&queue=second"), &["already"]);
+    assert_contains(&send("edit_pattern&entity=sales.p*&endpoint=erp", "events.created=on&legal_entity=All"), &["303"]);
+    assert_eq!(db.sql("select excluding, legal_entity from rowcast.patterns"), "{}|");
+}

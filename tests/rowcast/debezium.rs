@@ -110,3 +110,21 @@ fn options_that_cannot_work_are_refused() {
         assert_contains(&db.refusal(&format!("select rowcast.add_endpoint('e', 'amqp://mq', '{options}')")), &[cause]);
     }
 }
+
+#[test]
+fn records_that_wait_follow_columns_that_become_private_and_show_no_default_of_theirs() {
+    let queue = Broker::shared().queue();
+    let db = as_debezium(&queue, json!({"debezium": {}}));
+    db.sql("alter table t add n int, add note text default 'hunter2', add k int not null default 7");
+    db.sql("select rowcast.pause_endpoint('e'); insert into t values (1, 'a', 123456, null, 5)");
+    let _daemon = db.daemon();
+    db.until("waiting > 0 from rowcast.status");
+    db.sql(
+        r#"select rowcast.set_entity('t', excluded_columns => '{k}', masked_columns => '{"n": "last4", "note": "redact"}');
+           select rowcast.resume_endpoint('e')"#,
+    );
+    let [record] = &db.events(&queue)[..] else { panic!() };
+    assert_eq!(record["payload"]["after"], json!({"id": 1, "v": "a", "n": "****3456", "note": null}));
+    assert_eq!(record["schema"]["fields"][1]["fields"][2]["type"], "string");
+    assert!(!record.to_string().contains("hunter2"));
+}

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::support::manual::{SHOP, run_page};
+use crate::support::manual::{SHOP, arguments, assert_shown, blocks, run_page};
 use crate::support::process::{Folder, run};
 use crate::support::*;
 
@@ -23,8 +23,50 @@ fn every_example_of_the_event_framework_works() {
         "privacy",
         "trace",
     ] {
-        run_page(page, &std::fs::read_to_string(in_repository(&format!("docs/{page}.md"))).unwrap(), "");
+        run_page(page, &read_page(page), "");
     }
+}
+
+fn read_page(page: &str) -> String {
+    std::fs::read_to_string(in_repository(&format!("docs/{page}.md"))).unwrap()
+}
+
+#[test]
+fn the_tutorial_shows_what_happens() {
+    let (db, page) = (Database::on(Postgres::start("")), read_page("tutorial"));
+    let (mut daemon, mut seen) = (None::<Daemon>, 0);
+    for (language, code) in blocks(&page) {
+        match language {
+            "sql" => drop(db.sql(code)),
+            "json" => {
+                let printed = || json_lines(&daemon.as_ref().unwrap().log()).split_off(seen);
+                assert_shown(code, || printed().len(), printed);
+                seen += printed().len();
+            }
+            _ => {
+                for line in code.lines().filter(|line| line.starts_with("rowcast ")) {
+                    match arguments(line)[..] {
+                        ["run"] => daemon = Some(db.leader()),
+                        ["uninstall"] => drop((daemon.take().unwrap().stop(), db.rowcast(&["uninstall"]))),
+                        ref arguments => drop(db.rowcast(arguments)),
+                    }
+                }
+            }
+        }
+    }
+    assert_eq!((seen, &*db.sql("select count(*) from pg_replication_slots")), (6, "0"));
+}
+
+#[test]
+fn each_task_works_as_its_page_says() {
+    for page in ["mirror", "search-index", "on-call"] {
+        run_page(page, &read_page(page), "");
+    }
+    let server = WebServer::start(|_| 200.into());
+    let address = format!("https://localhost:{} --ca-file {}", server.port, server.ca_file);
+    let page = read_page("webhook").replace("https://crm.example/hook --secret signing", &address);
+    run_page("webhook", &format!("{page}```sh\nrowcast wait\n```"), "");
+    assert_eq!(server.bodies().iter().map(|it| &it["event"]).collect::<Vec<_>>(), ["sales.orders.created"]);
 }
 
 /// `ROWCAST_TEST_INSTALLED` names the folder of another build to do it with.

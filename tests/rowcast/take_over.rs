@@ -118,7 +118,7 @@ fn what_a_stopped_reader_left_comes_first_and_keeps_its_numbers_through_a_crash(
     db.sql("select rowcast.activate('t', 'bystander'); insert into t values (30001)");
     assert_contains(&db.rowcast_fails(&["take-over", "old", "mq"]), &["the daemon is not running"]);
     let daemon = db.leader();
-    assert_contains(&db.rowcast(&["status"]), &["sends nothing until it takes over"]);
+    assert_contains(&db.rowcast(&["status"]), &["no table's changes until it takes over"]);
     assert_eq!((db.events(&bystander).len(), queue.depth()), (1, 0));
 
     let mut take_over = Daemon::spawn(&mut db.command(&["take-over", "old", "mq"]));
@@ -162,6 +162,43 @@ fn only_the_installer_takes_over_and_without_the_option_an_endpoint_starts_from_
     db.sql("insert into t values (2)");
     assert_eq!(mirror::outline(&db.events(&queue)), "created 2");
     assert_contains(&db.rowcast_fails(&["endpoint", "alter", "mq", "-o", "take_over=old"]), &["is sending already"]);
+}
+
+#[test]
+fn a_take_over_leaks_no_dropped_column_loses_no_business_event_and_harms_no_other_endpoint() {
+    let (db, queue) = abandoned("insert into t values (1, 'private'); alter table t drop v");
+    let live = db.add_endpoint("live");
+    db.sql(
+        r#"select rowcast.add_endpoint('second', 'noop:', '{"take_over": "old"}'), rowcast.define_event('A.B.C', '{}');
+           select rowcast.activate('t', 'second'), rowcast.activate('t', 'live'), rowcast.activate('A.B', 'mq')"#,
+    );
+    db.sql("select rowcast.raise('A.B.C')");
+    let _daemon = db.leader();
+    assert_contains(&db.rowcast_fails(&["erase", "t", "1"]), &["Take over first"]);
+    assert_contains(&db.rowcast_fails(&["take-over", "old", "live"]), &["would get events twice"]);
+    assert_contains(&db.rowcast_fails(&["take-over", "old", "mq", "--drop-slot"]), &["since second waits for it"]);
+    let events = db.events(&queue);
+    assert_eq!(events.iter().map(|it| &it["data"]).collect::<Vec<_>>(), [&json!({}), &json!({"id": 1})]);
+    db.rowcast(&["take-over", "old", "second", "--drop-slot"]);
+    assert_eq!(live.depth(), 0);
+}
+
+#[test]
+fn an_import_sends_nothing_that_debezium_keeps_back() {
+    let db = shop();
+    db.sql("create table sales.audit_log (id int primary key); create table sales.users (email text primary key)");
+    let file = "debezium.sink.type=http
+        debezium.sink.http.url=https://localhost:1/x?mail=a@b&sig=hunter2
+        debezium.source.connector.class=io.debezium.connector.postgresql.PostgresConnector
+        debezium.source.schema.include.list=sales
+        debezium.source.table.exclude.list=.*.log
+        %prod.debezium.source.column.exclude.list=sales.orders.card,sales.orders.crad
+        debezium.source.column.mask.hash.SHA-256.with.salt.hunter2=sales.users.email
+        %dev.debezium.source.column.mask.hash.SHA-256.with.salt.hunter2=sales.orders.note";
+    let (config, all) = import(&db, file);
+    assert!(!all.contains("hunter2") && !config.contains("audit_log") && !config.contains("sales.*"), "{all}");
+    let parts = ["https://localhost:1/x?mail={secret", r#"["card"]"#, r#"email = "hash""#, "list: sales.orders.crad"];
+    assert_contains(&config, &parts);
 }
 
 fn shop() -> Database {

@@ -123,7 +123,7 @@ impl Import {
             ("activations".into(), selection.activations.into_iter().map(activation).collect::<Vec<_>>().into()),
         ]);
         let is_not_needed = |name: &String| NOT_NEEDED.iter().any(|start| name.starts_with(start));
-        let (not_needed, unmatched) = self.properties.names().into_iter().partition(is_not_needed);
+        let (not_needed, unmatched) = self.properties.names().into_iter().map(without_salt).partition(is_not_needed);
         for (heading, lines) in [("Mind:", self.notes), ("No counterpart:", unmatched), ("Not needed:", not_needed)] {
             remarks.extend((!lines.is_empty()).then(|| [String::new(), heading.into()]).into_iter().flatten());
             remarks.extend(lines.iter().map(|line| format!("  {line}")));
@@ -137,6 +137,10 @@ impl Import {
         let sent = all.into_iter().filter(|(letter, _)| skipped.split(',').all(|it| it.trim() != *letter));
         Ok(sent.map(|(_, event)| event).collect::<Vec<_>>().into())
     }
+}
+
+fn without_salt(name: String) -> String {
+    name.split_once(".salt.").map_or(name.clone(), |(start, _)| format!("{start}.salt.…"))
 }
 
 fn steps(selection: &Selection, take_over: &str) -> Vec<String> {

@@ -9,6 +9,8 @@ const MOST_DEPTH: usize = 8;
 const MOST_VALUE_BYTES: usize = 1 << 20;
 /// Debezium Server puts this before the connector's own properties.
 const SOURCE: &str = "debezium.source.";
+/// The profile that Quarkus runs by default. Its properties override the others.
+const PROFILE: &str = "%prod.";
 
 pub struct Properties {
     all: BTreeMap<String, String>,
@@ -19,7 +21,9 @@ pub struct Properties {
 impl Properties {
     pub fn parse(text: &str) -> Result<Self, String> {
         let text = text.trim_start_matches('\u{feff}');
-        let all = if text.trim_start().starts_with(['{', '[']) { from_json(text)? } else { from_lines(text)? };
+        let mut all = if text.trim_start().starts_with(['{', '[']) { from_json(text)? } else { from_lines(text)? };
+        let of_profile: Vec<_> = all.extract_if(.., |name, _| name.starts_with(PROFILE)).collect();
+        all.extend(of_profile.into_iter().map(|(name, value)| (name[PROFILE.len()..].to_owned(), value)));
         let left = all.keys().map(|name| (name.strip_prefix(SOURCE).unwrap_or(name).into(), name.clone())).collect();
         Ok(Self { all, left })
     }
@@ -118,6 +122,7 @@ fn from_json(text: &str) -> Result<BTreeMap<String, String>, String> {
 
 /// Java's format.
 fn from_lines(text: &str) -> Result<BTreeMap<String, String>, String> {
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let (mut all, mut lines) = (BTreeMap::new(), text.lines().map(str::trim_start).zip(1..));
     while let Some((first, number)) = lines.next() {
         if first.is_empty() || first.starts_with(['#', '!']) {
@@ -128,10 +133,16 @@ fn from_lines(text: &str) -> Result<BTreeMap<String, String>, String> {
             line.pop();
             line += lines.next().map_or("", |(next, _)| next);
         }
-        // A line without a separator may be the rest of a password.
-        let (name, value) = line.split_once(['=', ':']).ok_or(format!("line {number} is not NAME=VALUE"))?;
+        // What follows, or a line without a separator, may be the rest of a password.
+        if line.trim_end().ends_with('\\') && line.ends_with(char::is_whitespace) {
+            return Err(format!("line {number} has white space behind its backslash\n  Take that away."));
+        }
+        let (name, rest) = line.split_at(line.find(['=', ':', ' ', '\t']).unwrap_or(line.len()));
+        let is_spaced = !rest.is_empty() && name.contains('.');
+        let value = rest.trim_start().strip_prefix(['=', ':']).or(is_spaced.then_some(rest));
+        let value = value.ok_or(format!("line {number} is not NAME=VALUE"))?;
         let value = unescaped(value.trim_start()).ok_or(format!("line {number} has a wrong \\u escape"))?;
-        all.insert(name.trim_end().into(), value);
+        all.insert(name.into(), value);
     }
     Ok(all)
 }
@@ -164,6 +175,14 @@ mod tests {
     fn reads_continued_lines_escapes_and_placeholders() {
         let text = "\u{feff}# note\r\nbase = caf\\u00e9\r\n\r\ndebezium.source.list: a\\\\.b,\\\r\n   ${base}_${NOT_SET_HERE:${base}}\r\n";
         assert_eq!(Properties::parse(text).unwrap().take("list").unwrap().unwrap(), r"a\.b,café_café");
+    }
+
+    #[test]
+    fn a_space_separates_and_the_default_profile_overrides() {
+        let mut properties = Properties::parse("a.password se:cret\r%prod.b.c=2\rb.c=1").unwrap();
+        assert_eq!(properties.names(), ["a.password", "b.c"]);
+        assert_eq!(properties.take("b.c").unwrap().unwrap(), "2");
+        assert!(Properties::parse("a.password=se\\ \ncret==").is_err());
     }
 
     proptest! {

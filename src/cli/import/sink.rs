@@ -162,11 +162,11 @@ impl Import {
             let [one, other] = names(property).map(|name| self.properties.take_portable(&name));
             Ok::<_, Problem>(one?.or(other?))
         };
-        let (uri, host, port, user) = (take("uri")?, take("host")?, take("port")?, take("username")?);
-        let (vhost, tls) = (take("virtual.host")?.or(take("virtualHost")?), take("ssl.enabled")?);
-        let url = match uri {
+        let url = match take("uri")? {
             Some(uri) => without_password(&uri).inspect(|_| has_password = true).unwrap_or(uri),
             None => {
+                let (host, port, user) = (take("host")?, take("port")?, take("username")?);
+                let (vhost, tls) = (take("virtual.host")?.or(take("virtualHost")?), take("ssl.enabled")?);
                 let part = |text: Option<String>| text.map(|text| url_part(&text));
                 let secure = if tls.is_some_and(|flag| flag.eq_ignore_ascii_case("true")) { "s" } else { "" };
                 let (user, host) = (part(user).unwrap_or("guest".into()), host.unwrap_or("localhost".into()));
@@ -234,8 +234,12 @@ impl Import {
 /// `None` if it has none.
 fn without_password(url: &str) -> Option<String> {
     let (scheme, rest) = url.split_once("://")?;
-    let (login, rest) = rest.rsplit_once('@')?;
-    Some(format!("{scheme}://{}@{rest}", login.split_once(':')?.0))
+    let authority = rest.split(['/', '?']).next()?;
+    let is_port = |text: &str| text.contains('}') || text.parse::<u16>().is_ok();
+    // Otherwise it ends at a character that the password should have had escaped.
+    let is_whole = authority.contains('@') || authority.rsplit_once(':').is_none_or(|(_, port)| is_port(port));
+    let (login, rest) = rest.split_at(if is_whole { authority } else { rest }.rfind('@')?);
+    Some(format!("{scheme}://{}{rest}", login.split_once(':')?.0))
 }
 
 fn url_part(text: &str) -> String {

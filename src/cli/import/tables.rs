@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
+use serde_json::json;
 use toml::{Table as Section, Value};
 
 use super::{Import, Problem};
@@ -22,6 +23,10 @@ struct Captured {
     /// `None` if there is no such publication.
     is_of_all_tables: Option<bool>,
     tables: Vec<Table>,
+    /// The names of the tables that it does not capture.
+    others: Vec<String>,
+    /// Those that match nothing, each with its list.
+    idle_expressions: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -57,29 +62,34 @@ pub struct Selection {
 impl Import {
     pub(super) async fn select(&mut self, api: &Api, publication: &str) -> Result<Selection, Problem> {
         let lists = self.lists()?;
-        let mut given = serde_json::Map::new();
+        let (mut given, mut each) = (serde_json::Map::new(), Vec::new());
         for (name, expressions) in &lists {
-            let whole =
-                format!("^(?:{})$", expressions.iter().map(|it| for_postgres(it)).collect::<Vec<_>>().join("|"));
+            each.extend(expressions.iter().map(|it| json!({"list": name, "written": it, "whole": any_of([it])})));
+            let whole = any_of(expressions);
             let check = api.call("select '' ~* $1", &[Some(&whole)]).await;
             check.map_err(|error| format!("cannot read the list {name}: {}", one_line(error)))?;
             given.insert(name.clone(), whole.into());
         }
+        given.insert("expressions".into(), each.into());
         given.insert("publication".into(), publication.into());
         given.insert("via_root".into(), self.properties.take_flag("publish.via.partition.root")?.into());
         let given = serde_json::Value::from(given).to_string();
         let json: String = api.value(include_str!("tables.sql"), &[Some(&given)]).await.map_err(one_line)?;
-        let Captured { is_of_all_tables, mut tables } =
+        let Captured { is_of_all_tables, mut tables, mut others, idle_expressions } =
             serde_json::from_str(&json).map_err(|error| error.to_string())?;
 
         let would_capture_rowcast = tables.extract_if(.., |table| table.schema == "rowcast").count() > 0;
         for Table { name, .. } in tables.extract_if(.., |table| table.has_row_filter) {
             self.note(format!("{name} is left out, as the publication filters its rows. Activate it with matching."));
+            others.push(name);
+        }
+        for expression in idle_expressions {
+            self.note(format!("Nothing in this database matches {expression}"));
         }
         if tables.is_empty() {
             return Err("it captures no table of this database\n  Give --database the one that Debezium reads.".into());
         }
-        let patterns = if is_of_all_tables == Some(false) { Vec::new() } else { patterns(&lists, &tables) };
+        let patterns = if is_of_all_tables == Some(false) { Vec::new() } else { patterns(&lists, &tables, &others) };
         let is_covered = |table: &&Table| patterns.iter().any(|(pattern, _)| matches(pattern, &table.name));
         let named: Vec<_> =
             tables.iter().filter(|it| !is_covered(it)).map(|it| (it.quoted.clone(), Vec::new())).collect();
@@ -140,8 +150,13 @@ impl Import {
         if !table.has_full_identity && !key.is_empty() {
             section.insert("old_row".into(), "key".into());
         }
-        for Column { name, .. } in key.iter().filter(|it| it.is_excluded || !it.is_included || it.mask.is_some()) {
-            self.note(format!("{}.{name} is sent in the value too, since it is part of the key.", table.name));
+        let is_hashed = |column: &&&Column| column.mask.as_deref() == Some("hash");
+        let is_private = |it: &&&Column| it.is_excluded || !it.is_included || it.mask.is_some();
+        for Column { name, .. } in key.iter().filter(|it| is_private(it) && !is_hashed(it)) {
+            self.note(format!(
+                "{}.{name} is sent unmasked, also in the value, since it is part of the key.",
+                table.name
+            ));
         }
         let names = |columns: Vec<&&Column>| Value::from(columns.iter().map(|it| &*it.name).collect::<Vec<_>>());
         let is_sent = |column: &&&Column| column.is_included && !column.is_excluded;
@@ -150,15 +165,19 @@ impl Import {
         } else if !others.iter().all(|column| is_sent(&column)) {
             section.insert("excluded_columns".into(), names(others.iter().filter(|it| it.is_excluded).collect()));
         }
-        let masks: Section =
-            others.iter().filter(is_sent).filter_map(|it| Some((it.name.clone(), it.mask.clone()?.into()))).collect();
+        let masks: Section = key
+            .iter()
+            .filter(is_hashed)
+            .chain(others.iter().filter(is_sent))
+            .filter_map(|it| Some((it.name.clone(), it.mask.clone()?.into())))
+            .collect();
         section.extend((!masks.is_empty()).then(|| ("masked_columns".into(), masks.into())));
         (!section.is_empty()).then_some(section)
     }
 }
 
 /// Each with what it excludes.
-fn patterns(lists: &Lists, tables: &[Table]) -> Vec<(String, Vec<String>)> {
+fn patterns(lists: &Lists, tables: &[Table], others: &[String]) -> Vec<(String, Vec<String>)> {
     let list = |name: &str| lists.get(name).into_iter().flatten();
     let may_hide_later_columns = lists.contains_key("column.include.list")
         || !["column.exclude.list", "redact", "hash"].into_iter().flat_map(list).all(|it| is_plain(it));
@@ -173,6 +192,7 @@ fn patterns(lists: &Lists, tables: &[Table]) -> Vec<(String, Vec<String>)> {
         pattern.contains('*')
             && pattern.split_once('.').is_some_and(|(own, _)| schemas.iter().any(|it| it.eq_ignore_ascii_case(own)))
             && !tables.iter().any(|table| table.has_relatives && matches(pattern, &table.name))
+            && others.iter().all(|name| !matches(pattern, name) || excluding.iter().any(|it| matches(it, name)))
     };
     candidates.into_iter().filter(stands_for_its_expression).map(|pattern| (pattern, excluding.clone())).collect()
 }
@@ -191,6 +211,10 @@ fn split(list: &str) -> Vec<String> {
         is_escaped = character == '\\' && !is_escaped;
     }
     items.iter().map(|item| item.trim().replace(r"\,", ",")).filter(|item| !item.is_empty()).collect()
+}
+
+fn any_of<'a>(expressions: impl IntoIterator<Item = &'a String>) -> String {
+    format!("^(?:{})$", expressions.into_iter().map(|it| for_postgres(it)).collect::<Vec<_>>().join("|"))
 }
 
 /// Java's expressions are PostgreSQL's, but for `\Q…\E`, `\b` and a flag for what Debezium does anyway.
@@ -224,6 +248,9 @@ fn is_plain(expression: &str) -> bool {
 
 fn matches(pattern: &str, name: &str) -> bool {
     let (pattern, name) = (pattern.to_lowercase(), name.to_lowercase());
+    if pattern == name {
+        return true;
+    }
     let mut pieces = pattern.split('*');
     let ends =
         name.strip_prefix(pieces.next().unwrap_or_default()).and_then(|rest| rest.strip_suffix(pieces.next_back()?));

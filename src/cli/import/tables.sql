@@ -31,6 +31,16 @@ with given as (
 )
 select jsonb_build_object(
     'is_of_all_tables', (select puballtables from given),
+    'others', array(select name from tables except select name from chosen),
+    'idle_expressions', array(
+        select list || ': ' || written
+        from given, jsonb_to_recordset(lists -> 'expressions') expressions (list text, written text, whole text)
+        where not case split_part(list, '.', 1)
+            when 'schema' then exists (select from tables where nspname ~* whole)
+            when 'table' then exists (select from tables where name ~* whole)
+            else exists (
+                select from tables t, pg_attribute where attrelid = t.oid and concat(name, '.', attname) ~* whole)
+        end),
     'tables', array(
         select jsonb_build_object(
             'schema', nspname,

@@ -89,10 +89,10 @@ impl Table {
     /// `None` if the event has no such key.
     pub fn key(&self, event: &Event, part: Part, with_schema: bool) -> Result<Option<String>, String> {
         let (values, masked) = (members(event, part)?, members(event, Part::Masked)?);
-        if values.is_empty() {
+        let columns = values.iter().filter_map(|(Name(name), json)| Some((self.column(name)?, json.get())));
+        if columns.clone().next().is_none() {
             return Ok(None);
         }
-        let columns = values.iter().filter_map(|(Name(name), json)| Some((self.column(name)?, json.get())));
         let mut out = Vec::with_capacity(64);
         if with_schema {
             let schemas: Vec<_> = columns.clone().map(|(column, _)| &*column.schema).collect();
