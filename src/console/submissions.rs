@@ -13,9 +13,10 @@ use super::form::Refusal;
 const REMEMBERED: usize = 1000;
 
 type Answer = Result<String, Refusal>;
+type Awaited = Shared<BoxFuture<'static, Answer>>;
 
 #[derive(Default)]
-pub struct Submissions(Mutex<VecDeque<(Vec<u8>, Shared<BoxFuture<'static, Answer>>)>>);
+pub struct Submissions(Mutex<VecDeque<(Vec<u8>, Awaited)>>);
 
 impl Submissions {
     /// `work` goes on even if the browser hangs up, as it does at a second click.

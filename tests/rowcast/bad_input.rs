@@ -78,7 +78,7 @@ fn wrong_endpoints() {
         ],
     );
     for (options, expected) in [
-        (r#"{"qeue": "q"}"#, "The options are secret, exchange, queue"),
+        (r#"{"qeue": "q"}"#, "The options are secret, exchange, exchange_type, queue"),
         ("[]", "not a JSON object"),
         (r#"{"headers": 1}"#, "a list"),
     ] {

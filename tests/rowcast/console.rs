@@ -117,7 +117,7 @@ fn every_public_function_has_a_control_or_a_stated_reason() {
 fn links(page: &str) -> Vec<String> {
     let targets = page.split(r#"href=""#).skip(1).map(|rest| rest.split('"').next().unwrap());
     let own = targets.filter(|target| target.starts_with(char::is_alphabetic) && !target.starts_with("data:"));
-    own.map(|target| target.replace("&#38;", "&").replace("&amp;", "&")).collect()
+    own.map(|target| target.replace("&#38;", "&").replace("&amp;", "&").replace("%5F", "_")).collect()
 }
 
 /// One of each kind that can be reached from the start.

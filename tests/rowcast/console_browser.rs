@@ -177,30 +177,32 @@ fn a_page_tells_the_truth_outlasts_an_outage_and_disturbs_nothing() {
     assert_eq!(browser.evaluate("document.querySelector('[data-live], meta[http-equiv]')"), json!(null));
 }
 
-/// With `ROWCAST_TEST_SCREENSHOTS`, it saves each.
+/// With `ROWCAST_TEST_SCREENSHOTS`, it saves each. With that or `--full`, forms too are looked at in all four ways.
 #[test]
 fn every_page_empty_and_full_fits_a_phone_and_a_desktop_and_passes_axe() {
     let ((full, _daemon), browser, _turn) = (busy_shop(), Browser::start(), heavy());
     let empty = full.sibling("bare", "");
     empty.rowcast(&["init"]);
-    let mut faults = Vec::new();
+    let (mut faults, folder) = (Vec::new(), std::env::var_os("ROWCAST_TEST_SCREENSHOTS"));
+    let is_thorough = folder.is_some() || crate::support::full();
     for (db, state) in [(&empty, "empty"), (&full, "full")] {
         let (_console, address) = db.console();
-        let pages =
-            crawl(&address).into_iter().filter(|link| !link.starts_with("download")).chain(["trace?find=3".into()]);
+        let is_wanted = |link: &String| {
+            !link.starts_with("download") && (is_thorough || state == "full" || !link.starts_with("form"))
+        };
+        let pages = crawl(&address).into_iter().filter(is_wanted).chain(["trace?find=3".into()]);
         for (place, page) in pages.enumerate() {
             browser.open(&format!("{address}{page}"));
-            for (width, scheme) in [(390, "dark"), (1440, "light")] {
+            // A form has one column at any width.
+            let looks = if is_thorough || !page.starts_with("form") { 2 } else { 1 };
+            for (width, scheme) in [(390, "dark"), (1440, "light")].into_iter().take(looks) {
                 browser.resize(width, scheme);
                 let clipped = "[...document.querySelectorAll('html, section, td, .form')].some(it => it.scrollWidth > it.clientWidth + 1)";
                 faults.extend((browser.evaluate(clipped) == true).then(|| format!("{page} is clipped at {width}")));
-                // A form is the same at each width, and axe takes long.
-                if width == 1440 || !page.starts_with("form") {
-                    faults.extend(browser.serious_violations().iter().map(|rule| format!("{page} at {width}: {rule}")));
-                }
-                if let Some(folder) = std::env::var_os("ROWCAST_TEST_SCREENSHOTS") {
+                faults.extend(browser.serious_violations().iter().map(|rule| format!("{page} at {width}: {rule}")));
+                if let Some(folder) = &folder {
                     let name = page.split("do=").last().unwrap().split(['?', '&']).next().unwrap();
-                    let file = std::path::Path::new(&folder).join(format!("{state}-{width}-{place:02}-{name}.png"));
+                    let file = std::path::Path::new(folder).join(format!("{state}-{width}-{place:02}-{name}.png"));
                     std::fs::write(file, browser.screenshot()).unwrap();
                 }
             }

@@ -64,7 +64,7 @@ fn waiting_events_keep_their_types_and_lose_what_has_become_private() {
         r#"alter table t drop price; select rowcast.set_entity('t', excluded_columns => '{hint}', masked_columns => '{"pin": "redact"}');
            select rowcast.resume_endpoint(name) from rowcast.endpoints"#,
     );
-    assert_eq!(db.events(&queue)[0]["after"], json!({"id": 1, "v": "a", "price": "AQA=", "pin": "****", "hint": null}));
+    assert_eq!(db.events(&queue)[0]["after"], json!({"id": 1, "v": "a", "price": "AQA=", "pin": "****"}));
 }
 
 #[test]

@@ -224,6 +224,10 @@ fn every_administrative_call_is_an_audit_event_without_secrets() {
     db.sql(r#"select rowcast.apply('{"settings": {"threads": 2}}')"#);
     db.rowcast(&["recover", "--accept-gap"]);
     let _daemon = db.daemon();
+    db.sql("create publication old; select rowcast.add_endpoint('next', 'noop:', '{\"take_over\": \"old\"}'), rowcast.activate('t', 'next')");
+    db.sql("select pg_create_logical_replication_slot('old', 'pgoutput')");
+    db.until("daemon_running from rowcast.status");
+    db.rowcast(&["take-over", "old", "next"]);
     db.settle();
 
     let bodies = siem.bodies();
