@@ -26,7 +26,7 @@ declare
         "unwrap.delete.tombstone.handling.mode":
             ["drop", "tombstone", "delete-to-tombstone", "rewrite", "rewrite-with-tombstone"],
         "unwrap.add.fields": "string",
-        "unwrap.add.fields.prefix": "string"}';
+        "unwrap.add.fields.prefix": "string"}'::jsonb;
 begin
     if jsonb_typeof(given) <> 'object' then
         return 'an object of Debezium''s properties, such as {"topic.prefix": "shop"}';
@@ -54,7 +54,7 @@ declare
     fields constant text[] := '{*,uuid,entity,control_number,event,version,category,legal_entity,source,time,
         transaction,transaction.id,transaction.lsn,transaction.index,transaction.last,correlation_id,acting_user,
         chain_depth,test,coalesced,key,old_key,still_exists,data,parameters,before,changed,unavailable,masked,
-        malformed}';
+        malformed}'::text[];
 begin
     return coalesce(
         (select 'each brace in its strings as part of a {field}, or doubled'

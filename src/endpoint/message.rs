@@ -39,6 +39,7 @@ pub struct Message {
     pub(super) body: Option<Vec<u8>>,
     /// Its place among its event's records, and that record without its value.
     pub(super) record: Option<(u8, Record)>,
+    #[cfg_attr(not(feature = "kafka"), expect(dead_code, reason = "only Kafka can send no value"))]
     pub(super) is_tombstone: bool,
 }
 
