@@ -280,40 +280,48 @@ language plpgsql as $$
 declare
     target constant bigint := rowcast._entity_id(entity);
     wanted constant text[] := rowcast._events(target, events);
+    destination constant bigint := rowcast._endpoint_id(caller, endpoint, 'activate');
     chosen bigint[] := rowcast._chosen_activations(caller, entity, endpoint, events, legal_entity, exactly);
     staying constant rowcast._activations[] := array(
         select a
         from rowcast._activations a
-        where entity_id = target
-          and endpoint_id = (select rowcast._endpoint_id(caller, endpoint, 'activate'))
-          and id <> all (chosen));
-    errors bigint[];
+        where (entity_id, endpoint_id) = (target, destination) and id <> all (chosen));
+    lane record;
     matched bigint;
 begin
     perform rowcast._audit(caller, 'remove_activation', jsonb_build_object(
         'entity', entity, 'endpoint', endpoint, 'events', events, 'legal_entity', legal_entity));
     -- The errors may be millions, so they go before the application's table is locked.
-    select array_agg(id)
-    into errors
-    from rowcast._errors e
-    where e.entity_id = target
-      and e.endpoint = endpoint
-      and (events is null or split_part(e.event, '.', -1) = any (wanted))
-      and (legal_entity is null or e.legal_entity = legal_entity)
-      and (staying = '{}' or not exists (
-          select
-          from unnest(staying) a
-          where split_part(e.event, '.', -1) in (a.event, 'read', 'backfilled')
-            and (a.legal_entity is null or a.legal_entity = e.legal_entity)));
-    perform rowcast._note_fate_of_errors(errors, 'discarded');
-    delete from rowcast._errors where id = any (errors);
+    for lane in
+        with gone as (
+            delete from rowcast._errors e
+            where e.entity_id = target
+              and e.endpoint = endpoint
+              and (events is null or split_part(e.event, '.', -1) = any (wanted))
+              and (legal_entity is null or e.legal_entity = legal_entity)
+              and (staying = '{}' or not exists (
+                  select
+                  from unnest(staying) a
+                  where split_part(e.event, '.', -1) in (a.event, 'read', 'backfilled')
+                    and (a.legal_entity is null or a.legal_entity = e.legal_entity)))
+            returning e.resent_from, e.control_number)
+        select coalesce(resent_from, endpoint) as name, range_agg(rowcast._only_number(control_number)) as numbers
+        from gone
+        -- Millions of numbers are slow to join into ranges.
+        where exists (select from rowcast._trace)
+        group by resent_from
+    loop
+        perform rowcast._note_fate(id, target, lane.numbers, 'discarded')
+        from rowcast._endpoints
+        where name = lane.name;
+    end loop;
     matched := rowcast._deactivate(caller, entity, endpoint, events, legal_entity, exactly);
     chosen := rowcast._chosen_activations(caller, entity, endpoint, events, legal_entity, exactly);
     delete from rowcast._activations where id = any (chosen);
     -- Or a pattern would bring it back.
-    perform rowcast._exclude_from_patterns(m.name, rowcast._endpoint_id(caller, endpoint, 'activate'))
+    perform rowcast._exclude_from_patterns(m.name, destination)
     from rowcast._matched_names m
-    where m.relation = (rowcast._entity(target)).relation and staying = '{}' and matched > 0;
+    where m.relation = (select relation from rowcast._entities where id = target) and staying = '{}' and matched > 0;
     perform rowcast._wake_daemon();
     return matched;
 end $$;

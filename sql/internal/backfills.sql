@@ -94,23 +94,36 @@ begin
     end if;
 end $$;
 
+-- An endpoint runs its first unfinished backfill, and beside it the next few of that one's group. The endpoints share
+-- the daemon's four connections.
 create or replace view rowcast._backfill_states as
 select b.*,
        p.after,
        coalesce(p.rows_read, 0) as rows_read,
        coalesce(p.events, 0) as events,
        p.filtered is true as filtered,
-       p.first_number, p.through, p.reason, p.rows_per_second, p.finished_at,
+       p.first_number, p.through, p.reason, p.rows_per_second, p.finished_at, at_once,
        case
            when p.finished_at is not null then 'done'
            when b.requested_state <> 'run' then b.requested_state
-           when count(*) filter (where b.requested_state = 'run' and p.finished_at is null)
-                over (partition by b.endpoint_id order by b.id) > 1 then 'queued'
+           when min(group_or_id) filter (where is_due) over (partition by b.endpoint_id) <> group_or_id
+                or count(*) filter (where is_due) over (partition by b.endpoint_id, group_or_id order by b.id)
+                    > at_once
+               then 'queued'
            when p.is_failing then 'failing'
            else 'running'
        end as state
 from rowcast._backfills b
-left join rowcast._backfill_progress p using (id);
+left join rowcast._backfill_progress p using (id)
+cross join (
+    select greatest(4 / greatest(count(distinct endpoint_id), 1), 1)
+    from rowcast._backfills
+    left join rowcast._backfill_progress using (id)
+    where requested_state = 'run' and finished_at is null) share (connections)
+cross join lateral (
+    select coalesce(b.group_id, b.id),
+           b.requested_state = 'run' and p.finished_at is null,
+           case when b.group_id is null then 1 else connections end) turn (group_or_id, is_due, at_once);
 
 -- Returns the backfill's id; or that of the same one, resumed, if it is unfinished.
 create or replace function rowcast._start_backfill(

@@ -10,6 +10,7 @@ begin
             'entity_id', b.entity_id,
             'legal_entity', rowcast._legal_entity_test(e, b.legal_entity),
             'conditions', b.conditions,
+            'at_once', b.at_once,
             'progress', jsonb_build_object(
                 'id', b.id,
                 'after', coalesce(b.after, '{}'),
@@ -196,10 +197,12 @@ begin
             'Cancel this backfill, and start another.');
     end if;
     -- Live changes queue behind a chunk, so it must be a small part of what any limit allows.
-    select least(most, min(events) / 8 + 1)
-    into most
-    from rowcast._lane_limits
-    where (entity_id, endpoint_id) = (entity.id, job.endpoint_id);
+    if exists (select from rowcast._limits) then
+        select least(most, min(events / case when is_shared then at_once else 1 end) / 8 + 1)
+        into most
+        from rowcast._lane_limits, (select at_once from rowcast._backfill_states where id = job.id) running
+        where (entity_id, endpoint_id) = (entity.id, job.endpoint_id);
+    end if;
     if is_view then
         opened := rowcast._open_view_chunk(entity, after, most);
     else
@@ -251,6 +254,8 @@ begin
             select coalesce(p.rows_per_second + least(seconds / 10, 1) * (rate - p.rows_per_second), rate)
             from greatest(extract(epoch from now() - p.saved_at)::float8, 0.001) seconds,
                  greatest((excluded.rows_read - p.rows_read) / seconds, 0.001) rate);
+    -- So that the next one starts at once.
+    perform rowcast._wake_daemon() where saved @> '[{"done": true}]';
 end $$;
 
 create or replace function rowcast._sweep_backfills()

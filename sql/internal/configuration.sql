@@ -1,7 +1,8 @@
 -- Applying a configuration makes the API's own calls, and reports how the export changed.
 
--- An export's items, each under a name that tells it from the others of its kind.
-create or replace function rowcast._items(export jsonb)
+-- An export's items, each under a name that tells it from the others of its kind. Sections of activations, which may
+-- be thousands, are left out if `other` has them too.
+create or replace function rowcast._items(export jsonb, other jsonb)
 returns table (place integer, kind text, name text, value jsonb)
 language sql immutable as $$
     select place::int, kind, key, value
@@ -15,7 +16,11 @@ language sql immutable as $$
     select 6, 'activation',
         concat(a ->> 'entity', '.', event, ' for ' || (a ->> 'legal_entity'), ' to ', a ->> 'endpoint'),
         a - '{entity,endpoint,events,legal_entity}'::text[]
-    from jsonb_array_elements(export -> 'activations') a, jsonb_array_elements_text(a -> 'events') event
+    from (
+        select jsonb_array_elements(export -> 'activations')
+        except
+        select jsonb_array_elements(other -> 'activations')
+    ) sections (a), jsonb_array_elements_text(a -> 'events') event
     union all
     select 7, 'limit',
         concat('per ', l ->> 'per', ' for ' || (l ->> 'entity'), ' to ' || (l ->> 'endpoint')),
@@ -31,41 +36,46 @@ language sql immutable as $$
     from jsonb_array_elements(export -> 'subscriptions') s
 $$;
 
--- Logged events stay, and so does an endpoint that may still have events on their way.
-create or replace function rowcast._prune_endpoints(caller regrole, config jsonb)
-returns void
-language plpgsql as $$
+-- The activations that stay just as they are, because a section says of them what the export does. Such a section
+-- needs neither checking nor applying.
+create or replace function rowcast._unchanged_activations(config jsonb, before jsonb)
+returns table (section_index bigint, activation_id bigint)
+language plpgsql stable as $$
 declare
-    spare record;
+    all_events constant jsonb := jsonb_build_object('events', rowcast._table_events());
+    changing constant text[] := array(
+        select key from jsonb_each(config -> 'entities') where value is distinct from before -> 'entities' -> key);
 begin
-    for spare in
-        select id, name, listens
-        from rowcast._configured_endpoints
-        where (config -> 'endpoints' ? name or config -> 'listeners' ? name) is not true
-    loop
-        if spare.listens then
-            perform rowcast._remove_listener(caller, spare.name);
-        elsif rowcast._unfinished(spare.id) is null then
-            perform rowcast._remove_endpoint(caller, spare.name, false, null);
-        else
-            raise warning 'endpoint % stays for now, because it %; run rowcast wait, and prune again',
-                spare.name, rowcast._unfinished(spare.id);
-        end if;
-    end loop;
+    return query
+    select sections.index, a.id
+    from (
+        select all_events || value as section, min(ordinality - 1) as index
+        from jsonb_array_elements(config -> 'activations') with ordinality
+        where jsonb_typeof(value) = 'object' and not value ? 'if_exists'
+        group by 1) sections
+    join jsonb_array_elements(before -> 'activations') exported on exported = section
+    join rowcast._entities e on e.name = section ->> 'entity' and e.name <> all (changing)
+    join rowcast._configured_endpoints p on p.name = section ->> 'endpoint'
+    join rowcast._activations a
+        on (a.entity_id, a.endpoint_id) = (e.id, p.id)
+        and section -> 'events' ? a.event
+        and a.legal_entity is not distinct from section ->> 'legal_entity';
 end $$;
 
-create or replace function rowcast._prune_patterns(kept bigint[])
+-- Whatever takes long to wait for comes before any lock that the application would notice.
+create or replace function rowcast._lock_for_activations(wanted rowcast._activations[], dry_run boolean)
 returns void
 language plpgsql as $$
-declare
-    spare constant bigint[] := array(
-        select p.id
-        from rowcast._patterns p
-        join rowcast._configured_endpoints e on e.id = p.endpoint_id
-        where p.id <> all (kept));
 begin
-    perform rowcast._leave(l) from rowcast._pattern_lanes l where pattern_id = any (spare);
-    delete from rowcast._patterns where id = any (spare);
+    perform from rowcast._endpoints where id in (select endpoint_id from unnest(wanted)) for key share;
+    perform rowcast._lock_routing() where wanted <> '{}';
+    perform rowcast._lock_table(e.relation, 'share update exclusive', 6)
+    from rowcast._entities e
+    join pg_class c on c.oid = e.relation
+    where not dry_run
+        and e.membership is null
+        and pg_has_role(c.relowner, 'usage')
+        and e.id in (select entity_id from unnest(wanted) where active);
 end $$;
 
 -- An error's detail is the path, as a JSON array, of the section that caused it.
@@ -77,7 +87,8 @@ declare
     path jsonb := '[]'::jsonb;
     item record;
     wanted rowcast._activations;
-    named text[] := '{}'::text[];
+    unchanged_sections bigint[];
+    unchanged bigint[];
     activations rowcast._activations[] := '{}'::rowcast._activations[];
     patterns bigint[] := '{}'::bigint[];
     limits text[] := '{}'::text[];
@@ -120,7 +131,14 @@ begin
         perform rowcast._apply_definition(caller, item.key, item.value, before -> 'entities' -> item.key, prune);
         perform rowcast._entity_id(coalesce(item.value ->> 'table', item.key));
     end loop;
-    for item in select * from jsonb_array_elements(config -> 'activations') with ordinality loop
+    select array_agg(section_index), array_agg(activation_id)
+    into unchanged_sections, unchanged
+    from rowcast._unchanged_activations(config, before);
+    for item in
+        select *
+        from jsonb_array_elements(config -> 'activations') with ordinality
+        where ordinality - 1 not in (select unnest(unchanged_sections))
+    loop
         path := jsonb_build_array('activations', item.ordinality - 1);
         continue when item.value ? 'if_exists' and rowcast._is_skipped(caller, item.value);
         for wanted in select * from rowcast._wanted_activations(caller, item.value, config -> 'entities') loop
@@ -130,7 +148,13 @@ begin
     end loop;
     for item in
         select max(id) as id, event
-        from unnest(activations)
+        from (
+            select id, entity_id, endpoint_id, event, legal_entity from unnest(activations)
+            union all
+            select section_index, entity_id, endpoint_id, event, legal_entity
+            from unnest(unchanged_sections, unchanged) kept (section_index, id)
+            join rowcast._activations using (id)
+            where entity_id in (select entity_id from unnest(activations))) named
         group by entity_id, endpoint_id, event, legal_entity
         having count(*) > 1
     loop
@@ -139,18 +163,8 @@ begin
             format('an earlier section activates %s for the same entity, legal entity and endpoint', item.event),
             'Keep one of them.');
     end loop;
-    -- Whatever takes long to wait for comes before any lock that the application would notice.
     path := '[]';
-    perform from rowcast._endpoints where id in (select endpoint_id from unnest(activations)) for key share;
-    perform rowcast._lock_routing() where activations <> '{}';
-    perform rowcast._lock_table(e.relation, 'share update exclusive', 6)
-    from rowcast._entities e
-    join pg_class c on c.oid = e.relation
-    where not dry_run
-        and e.membership is null
-        and pg_has_role(c.relowner, 'usage')
-        and e.id in (select entity_id from unnest(activations) where active);
-    perform rowcast._postpone_publishing();
+    perform rowcast._lock_for_activations(activations, dry_run), rowcast._postpone_publishing();
     -- An activation that is going or changing must not stand in the way of an entity's change.
     update rowcast._activations a
     set active = false
@@ -159,26 +173,7 @@ begin
         and w.legal_entity is not distinct from a.legal_entity
         and w.active
         and (w.matching, w.matching_before, w.watch) is distinct from (a.matching, a.matching_before, a.watch);
-    if prune then
-        perform rowcast._lock_routing();
-        for target in
-            with gone as (
-                delete from rowcast._activations a
-                where endpoint_id in (select id from rowcast._configured_endpoints)
-                    and (entity_id, endpoint_id) not in (select entity_id, endpoint_id from rowcast._pattern_lanes)
-                    and not exists (
-                        select
-                        from unnest(activations) w
-                        where (w.entity_id, w.endpoint_id, w.event) = (a.entity_id, a.endpoint_id, a.event)
-                            and w.legal_entity is not distinct from a.legal_entity
-                    )
-                returning entity_id
-            )
-            select distinct entity_id from gone
-        loop
-            perform rowcast._withdraw(target);
-        end loop;
-    end if;
+    perform rowcast._prune_activations(activations, unchanged) where prune;
     for item in
         select * from jsonb_each(config -> 'entities') where value is distinct from before -> 'entities' -> key
     loop
@@ -197,7 +192,11 @@ begin
         perform rowcast._apply_activation(caller, wanted);
     end loop;
     -- After the others, since a pattern leaves a table alone that has activations of its own.
-    for item in select * from jsonb_array_elements(config -> 'activations') with ordinality loop
+    for item in
+        select *
+        from jsonb_array_elements(config -> 'activations') with ordinality
+        where ordinality - 1 not in (select unnest(unchanged_sections))
+    loop
         path := jsonb_build_array('activations', item.ordinality - 1);
         continue when not rowcast._is_pattern(item.value ->> 'entity') or rowcast._is_skipped(caller, item.value);
         target := rowcast._apply_pattern(caller, item.value);
@@ -226,22 +225,11 @@ begin
         perform rowcast._prune_subscriptions(caller, subscriptions) where config ? 'subscriptions';
         perform rowcast._prune_roles(caller, config -> 'roles') where config ? 'roles';
         perform rowcast._prune_patterns(patterns);
-        named := array(select lower(key) from jsonb_object_keys(config -> 'settings') key);
         perform rowcast._remove_limit(caller, per, entity, endpoint)
         from rowcast._given_limits
         where rowcast._limit_scope(entity, endpoint, per) <> all (limits);
-        perform rowcast._store_setting(caller, name, null::text)
-        from jsonb_object_keys(before -> 'settings') name
-        where name <> all (named);
-        perform rowcast._prune_endpoints(caller, config);
-        for item in
-            select part, string_agg(key, ', ') as names
-            from unnest('{entities,events}'::text[]) part, jsonb_object_keys(before -> part) key
-            where (config -> part ? key) is not true
-            group by part
-        loop
-            raise warning '% are never pruned, because consumers rely on them; the file lacks %', item.part, item.names;
-        end loop;
+        perform rowcast._prune_settings(caller, config, before), rowcast._prune_endpoints(caller, config);
+        perform rowcast._warn_of_unpruned(config, before);
     end if;
 exception when others then
     get stacked diagnostics remedy = pg_exception_hint;
@@ -263,6 +251,8 @@ begin
             'the whole configuration takes the privileges activate and manage_endpoints',
             'Ask for both.',
             'insufficient_privilege');
+    elsif config = old_export then
+        return '[]'::jsonb;
     end if;
     begin
         perform rowcast._apply_sections(caller, config, old_export, prune, dry_run);
@@ -275,8 +265,8 @@ begin
                 place,
                 case when was.value is null then 'add' when now.value is null then 'remove' else 'change' end as change,
                 kind, name, was.value as before, now.value as after
-            from rowcast._items(old_export) was
-            full join rowcast._items(new_export) now using (place, kind, name)
+            from rowcast._items(old_export, new_export) was
+            full join rowcast._items(new_export, old_export) now using (place, kind, name)
             where was.value is distinct from now.value
             union all
             select 10, 'change', 'password', e.name, null, null

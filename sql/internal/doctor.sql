@@ -107,13 +107,45 @@ begin
            format('the table of %s is not set up as rowcast needs it', entity.name),
            'Start the daemon, which repairs it as soon as it can lock it.'
     where (rowcast._plan(entity)).work;
-    if not found and entity.id not in (select entity_id from rowcast._gaps where entity_id is not null) then
-        return query
-        select 'ok', 'table',
-               format('%s is published with %s',
-                      entity.name, case entity.old_row when 'full' then 'full old rows' else 'keys' end),
-               null;
-    end if;
+end $$;
+
+-- Most tables are plain ones that the daemon has found in order as they are now, and need no closer look.
+create or replace function rowcast._examine_tables()
+returns table (severity text, code text, message text, remedy text)
+language plpgsql as $$
+begin
+    return query
+    with unchanged as (
+        select * from rowcast._digests(array(select id from rowcast._entities))
+        intersect
+        select * from rowcast._checked
+    ), used as materialized (
+        select e as entity,
+               e.id in (select entity_id from unchanged)
+                   and e.membership is not null
+                   and (c.relkind, c.relpersistence, c.relhassubclass) = ('r', 'p', false)
+                   and (c.relreplident = 'f' or e.old_row = 'key')
+                   and pg_has_role(c.relowner, 'usage') as is_in_order
+        from rowcast._entities e
+        left join pg_class c on c.oid = e.relation
+        where e.relation is not null
+          and e.id not in (select entity_id from rowcast._views)
+          and (e.id in (select entity_id from rowcast._activations where active) or rowcast._feeds_view(e))
+    ), findings as materialized (
+        select (entity).id, examined.*
+        from used, rowcast._examine_table(entity) examined
+        where is_in_order is not true)
+    select f.severity, f.code, f.message, f.remedy from findings f
+    union all
+    select 'ok', 'table',
+           format('%s is published with %s',
+                  (entity).name, case (entity).old_row when 'full' then 'full old rows' else 'keys' end),
+           null
+    from used
+    where (entity).id not in (
+        select id from findings
+        union all
+        select entity_id from rowcast._gaps where entity_id is not null);
 end $$;
 
 -- Whoever owns a database usually dumps it, and pg_dump fails at the first table that it may not read.
@@ -145,7 +177,7 @@ where slot is not null and exists (select from pg_stat_activity where applicatio
 
 create or replace function rowcast._examine()
 returns jsonb
-language plpgsql as $$
+language plpgsql set jit = off as $$
 begin
     return to_jsonb(array(
         select finding
@@ -158,14 +190,10 @@ begin
             union all
             select * from rowcast._examine_server()
             union all
-            select examined.*
-            from rowcast._entities e, rowcast._examine_table(e) examined
-            where (rowcast._is_active(e.id) or rowcast._feeds_view(e))
-              and e.relation is not null
-              and not rowcast._is_view(e.id)
+            select * from rowcast._examine_tables()
             union all
             select examined.*
             from rowcast._entities e, rowcast._examine_view(e) examined
-            where rowcast._is_active(e.id) and rowcast._is_view(e.id)
+            where e.id in (select entity_id from rowcast._views) and rowcast._is_active(e.id)
         ) finding));
 end $$;

@@ -21,21 +21,35 @@ returns void
 language plpgsql as $$
 declare
     target constant bigint := (select id from rowcast._endpoints where name = endpoint and not removed);
+    may_repeat boolean;
 begin
-    with kept as (
-        insert into rowcast._history (
-            endpoint_id, control_number, entity_id, event, legal_entity, former_legal_entity, key, correlation_id,
-            committed_at, payload)
-        select target, number, entity, event, legal_entity, former_legal_entity, left(key, 500),
-               left(correlation_id, 500), rowcast._time(micros), payload
-        from unnest(
-            numbers, entities, events, legal_entities, former_legal_entities, keys, correlation_ids, times, payloads
-        ) h (number, entity, event, legal_entity, former_legal_entity, key, correlation_id, micros, payload)
-        where target is not null
-        on conflict do nothing
-        returning payload)
-    insert into rowcast._usage (bytes, history)
-    select 0, sum(rowcast._history_bytes(payload)) from kept having count(*) > 0;
+    if target is null then
+        return;
+    end if;
+    select is_repeated or exists (
+        select from rowcast._history where control_number between first and last and endpoint_id = target)
+    into may_repeat
+    from (select min(n), max(n), count(distinct n) < count(*) from unnest(numbers) n) given (first, last, is_repeated);
+    -- Being ready for a conflict makes each insert a third slower. One that comes unforeseen, from a connection
+    -- that was cut, fails the batch, which is sent again.
+    execute format($sql$
+        with kept as (
+            insert into rowcast._history (
+                endpoint_id, control_number, entity_id, event, legal_entity, former_legal_entity, key, correlation_id,
+                committed_at, payload)
+            select $1, number, entity, event, legal_entity, former_legal_entity, left(key, 500),
+                   left(correlation_id, 500), rowcast._time(micros), payload
+            from (
+                select unnest($2), unnest($3), unnest($4), unnest($5), unnest($6), unnest($7), unnest($8), unnest($9),
+                       unnest($10)
+            ) h (number, entity, event, legal_entity, former_legal_entity, key, correlation_id, micros, payload)
+            %s
+            returning rowcast._history_bytes(payload) as bytes)
+        insert into rowcast._usage (bytes, history)
+        select 0, sum(bytes) from kept having count(*) > 0
+        $sql$, case when may_repeat then 'on conflict do nothing' end)
+    using target, numbers, entities, events, legal_entities, former_legal_entities, keys, correlation_ids, times,
+          payloads;
 end $$;
 
 -- Has the daemon pass these events of history through the endpoint's activations. `search` is how they were found.

@@ -65,7 +65,8 @@ begin
             'database', current_database(),
             'schema', coalesce(min(n.nspname::text), e.table_schemas[cardinality(e.table_schemas)], ''),
             'table', coalesce(min(c.relname::text), e.table_names[cardinality(e.table_names)], ''),
-            'fields', coalesce(array_remove(array_agg(jsonb_strip_nulls(coalesce(t.described, '{}') || jsonb_build_object(
+            'fields', coalesce(array_remove(array_agg(jsonb_strip_nulls(
+              coalesce(t.described, '{}') || jsonb_build_object(
                 'name', field -> 'name',
                 'modifier', coalesce(nullif(a.atttypmod, -1), t.modifier, (field ->> 'modifier')::integer),
                 'is_required', field -> 'nullable' = 'false',

@@ -156,13 +156,12 @@ begin
       and not exists (select from unnest(excluding) wider where excluded like rowcast._like(wider));
 end $$;
 
--- Each entity comes after those that its table refers to, except within a cycle.
+-- The entities in levels. Each comes after those that its table refers to, except within a cycle.
 create or replace function rowcast._parents_first(entities bigint[])
-returns bigint[]
+returns setof bigint[]
 language plpgsql stable as $$
 declare
-    ordered bigint[] := '{}'::bigint[];
-    next bigint[];
+    level bigint[];
 begin
     while entities <> '{}' loop
         with rest as (
@@ -175,26 +174,27 @@ begin
         select coalesce(
             nullif(array(select id from rest except select child from links order by 1), '{}'),
             array(select parent from links group by parent order by count(*) desc, parent limit 1))
-        into next;
-        ordered := ordered || next;
-        entities := array(select unnest(entities) except select unnest(next));
+        into level;
+        return next level;
+        entities := array(select unnest(entities) except select unnest(level));
     end loop;
-    return ordered;
 end $$;
 
--- Backfills run in turn, so this returns the id of the last.
+-- Each level is a group. Returns the id of the last to start.
 create or replace function rowcast._backfill_pattern(
     caller regrole, pattern text, endpoint text, legal_entity text, matching jsonb)
 returns bigint
 language plpgsql as $$
 declare
     destination constant bigint := rowcast._endpoint_id(caller, endpoint, 'activate');
+    level bigint[];
     entity rowcast._entities;
+    earlier bigint;
     started bigint;
 begin
-    for entity in
-        select e.*
-        from unnest(rowcast._parents_first(array(
+    for level in
+        select *
+        from rowcast._parents_first(array(
             select id
             from rowcast._matching_entities(rowcast._pattern(pattern)) e
             where relation is not null and exists (
@@ -202,16 +202,27 @@ begin
                 from rowcast._activations
                 where (entity_id, endpoint_id) = (e.id, destination)
                   and active
-                  and event not in ('truncated', 'altered'))
-        ))) with ordinality chosen (id, place)
-        join rowcast._entities e using (id)
-        order by place
+                  and event not in ('truncated', 'altered'))))
     loop
-        if rowcast._can_backfill(entity) then
-            started := greatest(started, rowcast._backfill(caller, entity.name, endpoint, legal_entity, matching));
-        else
-            raise warning '% is left out, because it has no key by which to read it', entity.name;
-        end if;
+        earlier := (select coalesce(max(id), 0) from rowcast._backfills);
+        for entity in select * from rowcast._entities where id in (select unnest(level)) order by id loop
+            if rowcast._can_backfill(entity) then
+                started := greatest(started, rowcast._backfill(caller, entity.name, endpoint, legal_entity, matching));
+            else
+                raise warning '% is left out, because it has no key by which to read it', entity.name;
+            end if;
+        end loop;
+        with added as (
+            select id
+            from rowcast._backfills
+            where id > earlier and endpoint_id = destination and entity_id in (select unnest(level)))
+        update rowcast._backfills
+        set group_id = (select min(id) from added)
+        where id in (select id from added)
+          and cardinality(level) > 1
+          -- Under so low a limit, even four chunks of one row would keep live changes waiting.
+          and not exists (
+              select from rowcast._lane_limits where endpoint_id = destination and is_shared and events < 32);
     end loop;
     perform rowcast._refuse(
         format('nothing that matches %s and has a key is active for %s', pattern, endpoint),

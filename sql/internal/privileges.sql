@@ -51,7 +51,7 @@ from (values
        _find_table,_following_version,_installer,_lineage,_list,_may_read,_may_read_entity,_mentions,_micros,
        _pick_version,_refuse,_row_key,_schema,_shown_type,_stored_key,_has_key,_table_events,_table_fields,_type_kind,
        _type_schema,_unpack,_url_parts,_version_number,_would_be_synchronous,_cause_group,_typed_key,
-       _body_strings}')
+       _body_strings,_scalar_schema,_data_schema,_event_kind,_envelope_schema,_own_properties,_component_name}')
 ) groups (access, privileges, names), unnest(names::text[]) name;
 
 create or replace view rowcast._privileges (privilege) as

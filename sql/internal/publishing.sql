@@ -18,21 +18,27 @@ returns boolean
 language sql stable
 return exists (select from rowcast._activations a where a.entity_id = _is_active.entity_id and active);
 
--- Another table that now has a name which the entity's table had.
+-- Other tables that now have a name which the entity's table had.
+create or replace function rowcast._replacements(entity rowcast._entities)
+returns setof oid
+language sql stable rows 1 as $$
+    select c.oid
+    from unnest(entity.table_schemas, entity.table_names) had (schema, name)
+    join pg_namespace n on n.nspname = had.schema
+    join pg_class c on c.relnamespace = n.oid and c.relname = had.name
+    where c.oid is distinct from entity.relation
+      and case
+          when exists (select from rowcast._views where entity_id = entity.id) then c.relkind = 'v'
+          else c.relkind in ('r', 'p')
+      end
+$$;
+
 -- Here and elsewhere a generic plan is forced, because a query on an array would be planned again at each call.
 create or replace function rowcast._replacement(entity rowcast._entities)
 returns regclass
 language plpgsql stable set plan_cache_mode = force_generic_plan as $$
 begin
-    return (
-        select c.oid
-        from unnest(entity.table_schemas, entity.table_names) had (schema, name)
-        join pg_namespace n on n.nspname = had.schema
-        join pg_class c on c.relnamespace = n.oid and c.relname = had.name
-        where c.oid is distinct from entity.relation
-          and case when rowcast._is_view(entity.id) then c.relkind = 'v' else c.relkind in ('r', 'p') end
-        limit 1
-    );
+    return (select * from rowcast._replacements(entity) limit 1);
 end $$;
 
 create or replace function rowcast._new_name(entity rowcast._entities)

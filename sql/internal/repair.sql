@@ -65,7 +65,8 @@ begin
         where v.entity_id = any (targets)
         union all
         select e.id, concat(
-            e.xmin, '/', rowcast._replacement(e)::oid, '/', rowcast._is_active(e.id), '/', shared.version, '/',
+            e.xmin, '/', (select * from rowcast._replacements(e) limit 1), '/',
+            exists (select from rowcast._activations a where a.entity_id = e.id and active), '/', shared.version, '/',
             exists (select from rowcast._tails t where t.entity_id = e.id), case when has_views then
             nullif(rowcast._feeds_view(e), false) end
         )

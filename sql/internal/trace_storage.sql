@@ -45,8 +45,8 @@ end $$;
 
 create or replace function rowcast._only_number(number bigint)
 returns int8range
-language sql immutable strict
-return int8range(number, number, '[]');
+language sql immutable
+return case when number is not null then int8range(number, number + 1) end;
 
 create or replace function rowcast._save_fates(fates jsonb)
 returns void

@@ -66,7 +66,8 @@ create or replace function rowcast._drop_everything()
 returns void
 language plpgsql set client_min_messages = warning as $$
 declare
-    slots constant name[] := array(select slot_name from rowcast._slot union select slot_name from rowcast._slot_copies);
+    slots constant name[] := array(
+        select slot_name from rowcast._slot union select slot_name from rowcast._slot_copies);
 begin
     perform rowcast._reconcile(id, 6) from rowcast._entities;
     perform set_config('rowcast.reconciling', 'on', true);

@@ -147,35 +147,41 @@ create or replace view rowcast._visible_source as
 select source, routing_version from rowcast._installation;
 
 -- An AsyncAPI 3 document of what is active: a server and a channel for each endpoint, and a message for each event and
--- version.
+-- version. A table's events share their data's schema, and all events of a kind their envelope's.
 create or replace function rowcast.asyncapi()
 returns jsonb
-language sql stable set search_path = pg_catalog, pg_temp as $$
+language sql stable set search_path = pg_catalog, pg_temp set jit = off set work_mem = '32MB' as $$
     with active as (
-        select p.*, c.entity, c.event, c.description,
+        select a.endpoint, c.entity, c.event, c.description,
                coalesce(rowcast._version_number(wanted), 0) as pin,
-               -- A table's events share their versions, which are slow to work out.
-               case c.kind when 'data' then c.entity || '.created' else c.event end as model
+               case c.kind when 'data' then 'row.' || c.entity else 'business.' || c.event end as subject
         from rowcast.activations a
-        join rowcast._visible_channels p using (endpoint)
         join rowcast.catalog c on c.event = a.event,
         lateral unnest(
             case when a.version is null and c.kind = 'business' then c.versions else array[a.version] end) wanted
-        where a.active
-    ), shapes as materialized (
-        select model, pin, rowcast._pick_version(s.shape, model, nullif(pin, 0)) as shape, (s.shape).relation
-        from (select distinct entity, model, pin from active) models
+        where a.active and a.endpoint in (select endpoint from rowcast._visible_channels)
+    ), picked as materialized (
+        select subject, pin, rowcast._pick_version(s.shape, event, nullif(pin, 0)) as version,
+               exists (select from pg_class where oid = (s.shape).relation and relkind = 'v') as is_view
+        from (select entity, subject, pin, min(event) as event from active group by 1, 2, 3) wanted
         join rowcast._visible_shapes s on s.name = entity
-    ), sent as (
-        select *,
-               concat(regexp_replace(event, '[^A-Za-z0-9._-]', '_', 'g'), '.v', (shape).version,
-                      case when event ~ '[^A-Za-z0-9._-]' then '.' || left(md5(event), 8) end)::text collate "C" as id
+    ), sent as materialized (
+        select endpoint, event, description, (version).version, kind, is_view,
+               rowcast._component_name(event, (version).version)::text collate "C" as id,
+               rowcast._component_name(subject, (version).version) as data_id,
+               concat('rowcast.', kind, case when is_view then '.document' end) as envelope_id
         from active
-        join shapes using (model, pin)
+        join picked using (subject, pin)
+        cross join lateral (select rowcast._event_kind(event, version)) k (kind)
+    ), schemas (id, schema) as (
+        select rowcast._component_name(subject, (version).version), rowcast._data_schema(version) from picked
+        union all
+        select envelope_id, rowcast._envelope_schema(kind, is_view) from sent group by envelope_id, kind, is_view
     ), endpoints as (
         select endpoint, host, protocol, exchange, routing_key,
                jsonb_object_agg(id, jsonb_build_object('$ref', '#/components/messages/' || id)) as messages
         from sent
+        join rowcast._visible_channels using (endpoint)
         group by 1, 2, 3, 4, 5
     )
     select jsonb_build_object(
@@ -198,10 +204,19 @@ language sql stable set search_path = pg_catalog, pg_temp as $$
         'operations', coalesce(jsonb_object_agg(endpoint, jsonb_build_object(
             'action', 'send',
             'channel', jsonb_build_object('$ref', '#/channels/' || endpoint))), '{}'),
-        'components', jsonb_build_object('messages', (
-            select coalesce(jsonb_object_agg(id, jsonb_build_object(
-                'name', event,
-                'payload', rowcast._schema(event, description, shape, relation))), '{}')
-            from (select distinct on (id) * from sent) messages)))
+        'components', jsonb_build_object(
+            'schemas', (select coalesce(jsonb_object_agg(id, schema), '{}') from schemas),
+            'messages', (
+                select coalesce(jsonb_object_agg(id, jsonb_build_object(
+                    'name', event,
+                    'payload', jsonb_strip_nulls(jsonb_build_object(
+                        'title', event,
+                        'description', description,
+                        'type', 'object',
+                        'allOf', array[jsonb_build_object('$ref', '#/components/schemas/' || envelope_id)],
+                        'properties', rowcast._own_properties(
+                            event, version, kind, jsonb_build_object('$ref', '#/components/schemas/' || data_id))
+                    )))), '{}')
+                from (select distinct on (id) * from sent) messages)))
     from endpoints
 $$;

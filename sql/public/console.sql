@@ -103,7 +103,8 @@ language sql stable set search_path = pg_catalog, pg_temp as $$
     cross join (select privileges, own_endpoints from rowcast._reader_state offset 0) reader
     -- Those of subscriptions follow these.
     cross join lateral (
-        select ('activate' = any (privileges) or endpoint = any (own_endpoints)) and not endpoint ^@ 'sql.') own (is_own)
+        select ('activate' = any (privileges) or endpoint = any (own_endpoints)) and not endpoint ^@ 'sql.'
+    ) own (is_own)
 $$;
 
 create or replace function rowcast._relation(entity text)

@@ -1,4 +1,4 @@
--- A table's fields and versions, and their JSON Schemas.
+-- A table's fields and versions.
 
 create or replace function rowcast._base_type(type oid)
 returns oid
@@ -28,6 +28,24 @@ return case
     when (type).typsubscript = 'array_subscript_handler'::regproc then 'array'
     else 'text' end;
 
+-- Null for a kind whose schema depends on another type's.
+create or replace function rowcast._scalar_schema(kind text, numbers_as_strings boolean)
+returns jsonb
+language sql immutable
+return case kind
+    when 'text' then '{"type": "string"}'::jsonb
+    when 'timestamp' then '{"type": "string"}'
+    when 'boolean' then '{"type": "boolean"}'
+    when 'integer' then '{"type": "integer"}'
+    when 'bigint' then case when numbers_as_strings then '{"type": "string"}' else '{"type": "integer"}' end::jsonb
+    when 'numeric' then case
+        when numbers_as_strings then '{"type": "string"}'
+        else '{"type": ["number", "string"], "pattern": "^(NaN|-?Infinity)$"}' end::jsonb
+    when 'float' then '{"type": ["number", "string"], "pattern": "^(NaN|-?Infinity)$"}'
+    when 'json' then '{}'
+    when 'composite' then '{"type": ["object", "string"]}'
+end;
+
 -- The JSON Schema of a type's values other than null.
 create or replace function rowcast._type_schema(type oid, numbers_as_strings boolean)
 returns jsonb
@@ -38,23 +56,17 @@ declare
 begin
     return case
         when kind = 'domain' then rowcast._type_schema(described.typbasetype, numbers_as_strings)
-        when kind = 'boolean' then '{"type": "boolean"}'
-        when kind in ('bigint', 'numeric') and numbers_as_strings then '{"type": "string"}'
-        when kind in ('integer', 'bigint') then '{"type": "integer"}'
-        when kind in ('float', 'numeric') then '{"type": ["number", "string"], "pattern": "^(NaN|-?Infinity)$"}'
-        when kind = 'json' then '{}'
         -- Any array can have several dimensions.
         when kind in ('array', 'vector') then jsonb_build_object('type', 'array', 'items', jsonb_build_object(
             'anyOf', jsonb_build_array(
                 rowcast._type_schema(described.typelem, numbers_as_strings), '{"type": ["null", "array"]}'::jsonb)))
-        when kind = 'composite' then '{"type": ["object", "string"]}'
-        else '{"type": "string"}' end;
+        else rowcast._scalar_schema(kind, numbers_as_strings) end;
 end $$;
 
 -- The present name of the column that one of the entity's names stood for. Null if it was dropped.
 create or replace function rowcast._column_now(entity rowcast._entities, name name)
 returns name
-language sql stable
+language sql stable strict
 return (
     select attname
     from pg_attribute
@@ -69,12 +81,12 @@ select e.id, e.business, e.relation, e.numbers_as_strings,
            from rowcast._entities above
            cross join unnest(above.excluded_columns) given
            cross join unnest(array[given, rowcast._column_now(above, given)]) hidden
-           where above.relation = any (rowcast._lineage(e.relation)::regclass[]) and hidden is not null
+           where above.relation = any (lineage) and hidden is not null
            union all
            select attname
            from rowcast._entities above
            join pg_attribute on attrelid = above.relation and attnum > 0 and not attisdropped
-           where above.relation = any (rowcast._lineage(e.relation)::regclass[])
+           where above.relation = any (lineage)
              and above.included_columns is not null
              and attnum not in (
                  select coalesce((above.column_numbers ->> given)::int, 0) from unnest(above.included_columns) given)
@@ -84,8 +96,9 @@ select e.id, e.business, e.relation, e.numbers_as_strings,
         from rowcast._entities above
         cross join jsonb_each_text(above.masked_columns) masks (given, mask)
         cross join unnest(array[given::name, rowcast._column_now(above, given::name)]) masked
-        where above.relation = any (rowcast._lineage(e.relation)::regclass[]) and masked is not null) as masks
-from rowcast._entities e;
+        where above.relation = any (lineage) and masked is not null) as masks
+from rowcast._entities e
+cross join lateral (select rowcast._lineage(e.relation)::regclass[] offset 0) tables (lineage);
 
 create or replace function rowcast._shown_type(masks jsonb, name name, type oid)
 returns oid
@@ -102,13 +115,20 @@ begin
             'name', attname,
             'column', attname,
             'attnum', attnum,
-            'type', format_type(shown.type, null),
+            'type', format_type(t.oid, null),
             'nullable', not attnotnull,
-            'label', col_description(attrelid, attnum),
-            'schema', rowcast._type_schema(shown.type, shape.numbers_as_strings))
-            || jsonb_strip_nulls(jsonb_build_object(
-                'modifier', case when shown.type = atttypid then nullif(atttypmod, -1) end))
-        from pg_attribute, rowcast._shown_type(shape.masks, attname, atttypid) shown (type)
+            'label', (
+                select description
+                from pg_description
+                where (objoid, classoid, objsubid) = (attrelid, 'pg_class'::regclass, attnum)),
+            -- Most columns then need no call.
+            'schema', coalesce(
+                rowcast._scalar_schema(rowcast._type_kind(t), shape.numbers_as_strings),
+                rowcast._type_schema(t.oid, shape.numbers_as_strings)))
+            || case when t.oid = atttypid and atttypmod <> -1 then jsonb_build_object('modifier', atttypmod)
+                    else '{}' end
+        from pg_attribute
+        join pg_type t on t.oid = rowcast._shown_type(shape.masks, attname, atttypid)
         where attrelid = shape.relation and attnum > 0 and not attisdropped and attname <> all (shape.hidden_columns)
         order by attnum));
 end $$;
@@ -145,7 +165,9 @@ declare
     last rowcast._versions;
 begin
     select * into last from unnest(shape.versions) where event = '' and not declared order by version desc limit 1;
-    if found and rowcast._broken_field(last.fields, present, 'type', 'schema') is null then
+    if last.fields = present then
+        return last;
+    elsif found and rowcast._broken_field(last.fields, present, 'type', 'schema') is null then
         last.fields := rowcast._carry_nullable(last.fields, present);
         return last;
     end if;
@@ -179,80 +201,4 @@ begin
         end if;
     end if;
     return wanted;
-end $$;
-
-create or replace function rowcast._schema(name text, description text, version rowcast._versions, relation regclass)
-returns jsonb
-language plpgsql stable set search_path = pg_catalog, pg_temp as $$
-declare
-    is_view constant boolean := exists (select from pg_class where oid = relation and relkind = 'v');
-    is_business constant boolean := version.event <> '';
-    word constant text := split_part(name, '.', -1);
-    words constant jsonb := '{"type": "array", "items": {"type": "string"}}'::jsonb;
-    data constant jsonb := (
-        select jsonb_build_object(
-            'type', 'object',
-            'properties', coalesce(jsonb_object_agg(
-                field ->> 'name',
-                jsonb_strip_nulls(jsonb_build_object('description', field -> 'label')) || case
-                    when field -> 'nullable' = 'true' and field -> 'schema' ? 'type'
-                        then (field -> 'schema') || jsonb_build_object('type', field #> '{schema,type}' || '["null"]')
-                    else field -> 'schema'
-                end), '{}'),
-            -- Any of a row's columns can be unavailable.
-            'required', coalesce(
-                jsonb_agg(field -> 'name') filter (where is_business and field -> 'nullable' = 'false'), '[]'))
-        from jsonb_array_elements(version.fields) field);
-    properties jsonb := jsonb_build_object(
-        'event', jsonb_build_object('const', name),
-        'version', jsonb_build_object('const', 'v' || version.version)
-    ) || '{
-        "control_number": {"type": "integer", "minimum": 0, "maximum": 9007199254740991},
-        "category": {"type": "string"},
-        "legal_entity": {"type": "string"},
-        "source": {"type": "string"},
-        "time": {"type": "string", "format": "date-time"},
-        "transaction": {
-            "type": "object",
-            "properties": {
-                "id": {"type": "integer"}, "lsn": {"type": "string"},
-                "index": {"type": "integer"}, "last": {"const": true}},
-            "required": ["id", "lsn"]},
-        "correlation_id": {"type": "string"},
-        "acting_user": {"type": "string"},
-        "chain_depth": {"type": "integer"},
-        "test": {"const": true}}';
-begin
-    if is_business then
-        properties := properties
-            || jsonb_build_object('data', data)
-            || '{"key": {"type": "string"}, "parameters": {"type": "object"}}';
-    elsif word = 'altered' then
-        properties := properties || '{"data": {
-            "type": "object",
-            "properties": {
-                "columns": {"type": "array", "items": {
-                    "type": "object",
-                    "properties": {"name": {"type": "string"}, "type": {"type": "string"}},
-                    "required": ["name", "type"]}},
-                "values_changed": {"type": "boolean"},
-                "dropped": {"const": true}}}}';
-    elsif word <> 'truncated' then
-        properties := properties
-            || jsonb_build_object('data', data, 'unavailable', words, 'malformed', words)
-            || '{"key": {"type": "object"}, "coalesced": {"type": "integer"}, "masked": {"type": "object"}}'
-            || '{"lsn": {"type": "integer"}}'
-            || case word
-                when 'updated'
-                    then jsonb_build_object('before', data, 'changed', words) || '{"old_key": {"type": "object"}}'
-                when 'deleted' then '{"still_exists": {"const": true}}'
-                else '{}'
-            end;
-    end if;
-    return jsonb_strip_nulls(jsonb_build_object('title', name, 'description', description)) || jsonb_build_object(
-        'type', 'object',
-        'properties', properties,
-        'required', '["control_number", "event", "version", "category", "source", "time"]'::jsonb
-                    || case when is_view then '[]' else '["transaction"]' end::jsonb
-                    || case when properties ? 'data' then '["data"]' else '[]' end::jsonb);
 end $$;

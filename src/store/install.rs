@@ -17,7 +17,8 @@ pub const MIGRATIONS: &[&str] = sql![
     "state/001_tables",
     "state/002_trust_and_requests",
     "state/003_patterns_privacy_and_trace",
-    "state/004_take_overs"
+    "state/004_take_overs",
+    "state/005_backfill_groups",
 ];
 
 /// The routines and views. Each must follow those that PostgreSQL resolves when it is made.
@@ -25,6 +26,7 @@ const API: &[&str] = sql![
     "pure/common",
     "pure/catalogs",
     "pure/versions",
+    "pure/schemas",
     "internal/common",
     "internal/privileges",
     "internal/signals",
@@ -85,6 +87,7 @@ const API: &[&str] = sql![
     "internal/role_sections",
     "internal/export",
     "internal/sections",
+    "internal/pruning",
     "internal/configuration",
     "internal/slot",
     "internal/take_over",

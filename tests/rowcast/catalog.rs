@@ -152,10 +152,12 @@ fn the_asyncapi_document_describes_what_is_active() {
 
     let _daemon = db.daemon();
     db.settle();
-    assert_eq!(
-        validates(&document["components"]["messages"]["public.t.created.v1"]["payload"].to_string(), &queue.bodies()),
-        Ok(())
-    );
+    let mut schema = document["components"]["messages"]["public.t.created.v1"]["payload"].clone();
+    schema["components"] = document["components"].clone();
+    let mut events = queue.bodies();
+    assert_eq!(validates(&schema.to_string(), &events), Ok(()));
+    events[0] = events[0].replace(r#""data":{"id":1"#, r#""data":{"id":"1""#);
+    assert!(validates(&schema.to_string(), &events).is_err());
 }
 
 #[test]

@@ -49,6 +49,20 @@ fn an_export_changes_nothing_where_it_came_from_and_rebuilds_it_elsewhere() {
 }
 
 #[test]
+fn a_section_that_changes_nothing_is_kept_by_prune_and_still_clashes_with_its_repeat() {
+    let (db, folder) = (empty(), Folder::create());
+    db.sql(r#"select rowcast.add_endpoint('e', 'noop:'), rowcast.activate('sales.orders', 'e'), rowcast.activate('"Odd.One"', 'e')"#);
+    let section = |entity| format!("[[activations]]\nentity = '{entity}'\nendpoint = 'e'\n");
+    let kept = format!("[endpoints.e]\nurl = 'noop:'\n{}", section("sales.orders"));
+    for spelling in ["sales.orders", "orders"] {
+        let file = folder.write("twice.toml", kept.clone() + &section(spelling));
+        assert_contains(&db.rowcast_fails(&["apply", &file]), &["line 7", "an earlier section activates"]);
+    }
+    db.rowcast(&["apply", &folder.write("kept.toml", kept), "--prune"]);
+    assert_eq!(db.sql("select entity, count(*) from rowcast.activations where active group by 1"), "sales.orders|5");
+}
+
+#[test]
 fn a_dry_run_only_shows_and_only_prune_removes() {
     let (db, folder) = (empty(), Folder::create());
     let (bare, file) = (db.rowcast(&["export"]), folder.write("example.toml", example()));

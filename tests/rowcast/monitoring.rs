@@ -106,6 +106,18 @@ fn doctor_gives_every_finding_its_fix() {
 }
 
 #[test]
+fn doctor_looks_again_at_a_table_that_has_changed_since_the_daemon_found_it_in_order() {
+    let (db, _queue) = activated();
+    let daemon = db.leader();
+    db.until("count(*) = 1 from rowcast._checked");
+    daemon.stop();
+    let findings = || database::text(&db.command(&["doctor"]).output().unwrap());
+    assert_contains(&findings(), &["public.t is published with full old rows"]);
+    db.sql("drop event trigger rowcast_guard; alter table t replica identity default");
+    assert_contains(&findings(), &["the table of public.t is not set up as rowcast needs it"]);
+}
+
+#[test]
 fn the_runbook_has_an_entry_for_every_code() {
     let read = |path| std::fs::read_to_string(format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))).unwrap();
     let sql = ["sql/internal/health.sql", "sql/internal/publishing.sql"].map(read).concat();

@@ -228,3 +228,29 @@ fn a_django_project_migrates_from_an_empty_database_and_a_mirror_equals_every_ta
     }
     assert_eq!(db.sql("select problems || warnings from rowcast.status"), "{}");
 }
+
+#[test]
+fn a_pattern_s_backfills_run_four_at_a_time_with_parents_before_children() {
+    let (db, queue) = installed();
+    db.sql("create schema s; create table s.parent (id int primary key); insert into s.parent select generate_series(1, 300)");
+    for child in 1..=5 {
+        db.sql(&format!(
+            "create table s.c{child} (id int primary key references s.parent); insert into s.c{child} table s.parent"
+        ));
+    }
+    db.sql("select rowcast.activate('s.*', 'mq'), rowcast.backfill('s.*', 'mq')");
+    let states = "select string_agg(state, ' ' order by id) from rowcast.backfills";
+    assert_eq!(db.sql(states), "running queued queued queued queued queued");
+    let without_parent = "begin; select rowcast.cancel_backfill(min(id)) from rowcast.backfills";
+    let mut session = db.session();
+    session.sql(without_parent);
+    assert_eq!(session.sql(states), "cancelled running running running running queued");
+    session.sql("rollback");
+
+    let _daemon = db.daemon();
+    db.until("every(state = 'done') from rowcast.backfills");
+    let rows: Vec<_> = db.events(&queue).into_iter().filter(|event| word(event) == "read").collect();
+    assert!(rows[..300].iter().all(|event| event["event"] == "s.parent.read"));
+    let distinct: std::collections::HashSet<_> = rows.chunks(1).map(names).collect();
+    assert_eq!((rows.len(), distinct.len()), (1800, 1800));
+}

@@ -23,13 +23,15 @@ fn each_role_can_do_exactly_what_its_privilege_allows() {
     let raise = raise(1, "");
     let actions = [
         ("table rowcast.status", "monitor manage_endpoints"),
+        ("table rowcast.backfills", "monitor activate manage_endpoints subscribe"),
+        ("select rowcast.asyncapi()", "view_catalog activate subscribe"),
         ("table rowcast.catalog", "view_catalog activate subscribe manage_security"),
         ("select rowcast.event_schema('public.t.created')", "view_catalog activate"),
         ("select rowcast.activate('t', 'mq')", "activate"),
         ("select rowcast.deactivate('t', 'mq')", "activate"),
         ("select rowcast.set_entity('t', category => 'x')", "activate"),
         ("select rowcast.define_event('A.B.C', '{}')", "activate"),
-        // H8: nobody may select from `hidden`.
+        // Nobody may select from `hidden`.
         ("select rowcast.activate('hidden', 'mq')", ""),
         ("select rowcast.add_endpoint('reads_hidden', 'amqp://elsewhere')", ""),
         ("select rowcast.activate('rowcast.audit', 'mq')", ""),
