@@ -25,9 +25,10 @@ pub mod metrics;
 pub mod postgres;
 pub mod view;
 
-mod blocking;
 pub mod model;
 mod tls;
+
+mod blocking;
 
 #[cfg(test)]
 fn seeded(cases: u32) -> proptest::test_runner::Config {

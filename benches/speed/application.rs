@@ -49,6 +49,15 @@ pub fn activation(bench: &Bench) {
     );
 }
 
+/// What `raise` could take at the least: it checks nothing.
+const SIGNAL: &str = "create function signal(event text, data jsonb, key text) returns void
+    language plpgsql security definer set search_path = pg_catalog set enable_seqscan = off as $$
+    declare place tid;
+    begin
+        insert into rowcast._signals values ('other', event || key, data) returning ctid into place;
+        delete from rowcast._signals where ctid = place;
+    end $$";
+
 pub fn raise(bench: &Bench) {
     let measure = |statement: &str| {
         let db = prepared();
@@ -57,6 +66,7 @@ pub fn raise(bench: &Bench) {
             r#"create table outbox (id bigint generated always as identity primary key, event text, key text, data jsonb, at timestamptz default now());
             select rowcast.define_event('Retail.Inventory.LowStock', '{"sku": "text", "left": "integer"}'), rowcast.activate('Retail.Inventory', 'mq')"#,
         );
+        session.sql(SIGNAL);
         let statement =
             statement.replace("ARGUMENTS", r#"'Retail.Inventory.LowStock', '{"sku": "A1", "left": 2}', 'A1'"#);
         let prepared = session.0.prepare(&statement).unwrap();
@@ -72,6 +82,7 @@ pub fn raise(bench: &Bench) {
     let cases = vec![
         case("an insert into an outbox", || measure("insert into outbox (event, data, key) values (ARGUMENTS)")),
         case("rowcast.raise", || measure("select rowcast.raise(ARGUMENTS)")),
+        case("its signal alone", || measure("select signal(ARGUMENTS)")),
     ];
     bench.table(
         "raising",

@@ -46,7 +46,8 @@ const VIEWS: &str = "status lanes catalog entities activations endpoints limits 
 
 const COMMANDS: &str = "init, status, doctor, wait, lanes, catalog, catalog --json, catalog --name t1, catalog schema public.t1.created, \
     activations, activate t1 mq, entity list, endpoint list, endpoint test mq, limit list, setting list, role list, backlog list, \
-    errors list, errors list --endpoint mq, errors show 5, history list, backfill list, export, apply EXPORT, apply EXPORT --prune";
+    errors list, errors list --endpoint mq, errors show 5, history list, backfill list, export, apply EXPORT, apply EXPORT --prune, \
+    apply CHANGED --dry-run";
 
 const ANALYZE: &str = "analyze pg_class, pg_attribute, pg_index, pg_publication_rel, rowcast._entities, rowcast._activations, \
     rowcast._switches, rowcast._versions, rowcast._identities, rowcast._checked";
@@ -55,6 +56,8 @@ pub struct Installation {
     session: RefCell<Session>,
     _daemon: Daemon,
     export: String,
+    /// The same with one more activation.
+    changed: String,
     pub db: Database,
 }
 
@@ -81,8 +84,11 @@ pub fn installation(tables: usize) -> Installation {
     ));
     db.sql("vacuum analyze");
     db.sql("checkpoint");
-    let export = db.server.folder.write("export.toml", db.rowcast(&["export"]));
-    Installation { session: db.session().into(), _daemon: db.leader(), export, db }
+    let text = db.rowcast(&["export"]);
+    let added = "[[activations]]\nentity = 'public.t2'\nendpoint = 'spare'";
+    let changed = db.server.folder.write("changed.toml", format!("{text}\n{added}"));
+    let export = db.server.folder.write("export.toml", text);
+    Installation { session: db.session().into(), _daemon: db.leader(), export, changed, db }
 }
 
 pub fn each_interface(bench: &Bench) {
@@ -101,7 +107,8 @@ pub fn each_interface(bench: &Bench) {
     });
     let commands = COMMANDS.split(", ").map(|command| {
         let run = move |it: &Installation| {
-            let output = it.db.command(&command.replace("EXPORT", &it.export).split(' ').collect::<Vec<_>>()).output();
+            let line = command.replace("EXPORT", &it.export).replace("CHANGED", &it.changed);
+            let output = it.db.command(&line.split(' ').collect::<Vec<_>>()).output();
             // `wait` ends by reporting the logged events.
             assert_eq!(output.unwrap().status.success(), command != "wait", "{command}");
         };

@@ -95,6 +95,8 @@ pub fn bare_frames(way: Way, rows: usize, (body_bytes, name): (usize, String)) -
         .with_delivery_mode(2)
         .with_content_type("application/json".into())
         .with_message_id("1798902245123456".into())
+        .with_app_id("postgres".into())
+        .with_timestamp(1_798_902_245)
         .with_type(name.into());
     let burst = bytes(&[
         AMQPFrame::Method(1, AMQPClass::Basic(basic::AMQPMethod::Publish(publish))),
@@ -121,8 +123,10 @@ pub fn bare_socket(db: &Database, rows: usize) -> f64 {
     let slot = db.sql("select slot from rowcast.status");
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
         let session = Session::connect(&Settings::from_environment(&db.url).unwrap()).await.unwrap();
-        let (connection, (_never, durable)) =
-            (Connection::beside(&session, Default::default()).await, tokio::sync::watch::channel(Default::default()));
+        let (connection, (_never, durable)) = (
+            Connection::connect_like(&session, Default::default()).await,
+            tokio::sync::watch::channel(Default::default()),
+        );
         let mut stream = connection.unwrap().stream(&slot, "rowcast", Default::default(), durable).await.unwrap();
         let (mut count, mut halfway) = (0, Instant::now());
         while count < rows {
@@ -151,7 +155,7 @@ pub fn bare_decoder(db: &Database, rows: usize) -> f64 {
     rows as f64 / started.elapsed().as_secs_f64()
 }
 
-/// The port of a proxy for one connection, which holds bytes back for 10 ms each way.
+/// The port of a proxy, which holds bytes back for 10 ms each way.
 pub fn twenty_milliseconds_from(target: u16) -> u16 {
     fn carry(mut from: TcpStream, mut to: TcpStream) {
         let ((sender, due), mut buffer) = (std::sync::mpsc::channel::<(Instant, Vec<u8>)>(), vec![0; 1 << 18]);
@@ -172,9 +176,11 @@ pub fn twenty_milliseconds_from(target: u16) -> u16 {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();
     std::thread::spawn(move || {
-        let (client, server) = (listener.accept().unwrap().0, TcpStream::connect(("127.0.0.1", target)).unwrap());
-        carry(client.try_clone().unwrap(), server.try_clone().unwrap());
-        carry(server, client);
+        for client in listener.incoming().flatten() {
+            let server = TcpStream::connect(("127.0.0.1", target)).unwrap();
+            carry(client.try_clone().unwrap(), server.try_clone().unwrap());
+            carry(server, client);
+        }
     });
     port
 }

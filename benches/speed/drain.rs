@@ -6,6 +6,7 @@ use lapin::types::AMQPValue;
 use serde_json::{Value, json};
 
 use crate::binaries::PerBinary;
+use crate::catching_up::socket_alone;
 use crate::ceiling;
 use crate::report::{Bench, Case, case};
 use crate::rig::*;
@@ -67,13 +68,8 @@ fn contenders<'a>(written: &'a Lazy, events: usize, way: Way, sample: &'a Cell<(
         sample.set(ceiling::typical_message(&sink.0));
         figures
     });
-    let alone =
-        case("the broker alone", move || [ceiling::bare_frames(way, events, sample.take()), f64::NAN, f64::NAN]);
+    let alone = case("the broker alone", move || only_rate(ceiling::bare_frames(way, events, sample.take())));
     if way == Way::TenEndpoints { vec![own, alone] } else { vec![peer, own, alone] }
-}
-
-fn socket_alone(written: &Lazy, events: usize) -> Case<'_, 3> {
-    case("the replication socket alone", move || [ceiling::bare_socket(&written.copy(""), events), f64::NAN, f64::NAN])
 }
 
 fn to_ten_endpoints(events: usize) -> Written {
@@ -135,13 +131,6 @@ pub fn each_kind(bench: &Bench) {
     let written = &Lazy::new(move || orders(rows));
     let cases = contenders(written, rows, Way::Plain, &sample);
     bench.table("standard", RATE_COLUMNS, true, cases);
-    let discarding = vec![
-        case("Debezium", move || debezium_discarding(&written.copy(""), &[], rows)),
-        case("rowcast", move || rate_to(written, "noop:", &json!({}), rows)),
-        socket_alone(written, rows),
-        case("the decoder alone", move || [ceiling::bare_decoder(&written.copy(""), rows), f64::NAN, f64::NAN]),
-    ];
-    bench.table("catching up", RATE_COLUMNS, true, discarding);
 
     let mut cases = vec![case("backfill", move || backfill(written, rows))];
     for (name, options, events) in [

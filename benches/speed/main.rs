@@ -4,9 +4,11 @@
 pub mod support;
 
 mod application;
+mod backfill;
 mod backlog;
 mod binaries;
 mod calls;
+mod catching_up;
 mod ceiling;
 mod console;
 mod documents;
@@ -26,6 +28,8 @@ use self::report::Bench;
 fn main() {
     let bench = &Bench::parse();
     drain::each_kind(bench);
+    catching_up::each_connection(bench);
+    backfill::into_noop(bench);
     drain::each_workload(bench);
     drain::ten_times(bench);
     migration::debezium_format(bench);

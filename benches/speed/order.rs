@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use rowcast::capture::Places;
+use rowcast::capture::Indexer;
 use rowcast::model::{Event, LaneId, Routed};
 use rowcast::view::Renderer;
 
@@ -66,15 +66,15 @@ pub fn transaction_fields(bench: &Bench) {
 
 fn placing_micros(event: &Event, transaction_length: usize) -> f64 {
     const EVENTS: usize = 1_000_000;
-    let (mut places, mut renderer, mut out) = (Places::default(), Renderer::default(), Vec::new());
+    let (mut indexer, mut renderer, mut out) = (Indexer::default(), Renderer::default(), Vec::new());
     let event = Arc::new(event.clone());
     let took = milliseconds(|| {
         for number in 1..=EVENTS {
-            renderer.set_index(Some(places.likely_index()));
+            renderer.set_index(Some(indexer.likely_index()));
             let routed = Routed { lane: LaneId::default(), event: event.clone(), defect: None };
-            places.admit(std::iter::once(routed), &mut out);
+            indexer.admit(std::iter::once(routed), &mut out);
             if number % transaction_length == 0 {
-                places.end(&mut out);
+                indexer.end(&mut out);
             }
             std::hint::black_box((&mut renderer, &mut out)).1.clear();
         }

@@ -48,15 +48,22 @@ pub fn search(bench: &Bench) {
     });
     let measure = || {
         let number = traced.sql("select control_number from rowcast.trace('t', '7')");
-        let searches = ["'t', '7'", &format!("number => {number}"), "correlation_id => 'c1'"];
-        let [key, number, correlation] = searches.map(|search| {
+        let searches = ["'t', '7'", "key => '7'", &format!("number => {number}"), "correlation_id => 'c1'"];
+        let [key, bare_key, number, correlation] = searches.map(|search| {
             let mut session = traced.session();
             milliseconds(|| assert_ne!(session.sql(&format!("select count(*) from rowcast.trace({search})")), "0"))
         });
         let command = milliseconds(|| traced.rowcast(&["trace", "t", "7"]));
-        [key, number, correlation, command, traced.number(TRACE_BYTES) as f64 / rows as f64]
+        [key, bare_key, number, correlation, command, traced.number(TRACE_BYTES) as f64 / rows as f64]
     };
-    let columns = ["by key, ms", "by number, ms", "by correlation id, ms", "the command, ms", "bytes/event"];
+    let columns = [
+        "by key, ms",
+        "by a key of any entity, ms",
+        "by number, ms",
+        "by correlation id, ms",
+        "the command, ms",
+        "bytes/event",
+    ];
     bench.table("trace search", columns, false, vec![case(format!("among {rows}"), measure)]);
 }
 

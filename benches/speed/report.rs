@@ -85,8 +85,9 @@ impl Bench {
 
     fn wants(&self, title: &str, name: &str) -> bool {
         let is_named = self.names.is_empty() || self.names.iter().any(|it| format!("{title}/{name}").contains(it));
+        let is_only_for_this_release = name.ends_with(" alone") || name.starts_with("a pattern");
         let is_left_out =
-            if name.contains("Debezium") { self.alone || self.beside } else { self.beside && name.ends_with(" alone") };
+            if name.contains("Debezium") { self.alone || self.beside } else { self.beside && is_only_for_this_release };
         is_named && !is_left_out && !(self.beside && NOT_IN_THE_RELEASE.contains(&title))
     }
 

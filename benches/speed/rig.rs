@@ -13,6 +13,10 @@ pub static BROKER: LazyLock<Broker> = LazyLock::new(|| Broker::start(""));
 pub const SERVER: &str = "fsync = on\nshared_buffers = 128MB\nautovacuum_naptime = 10min\n";
 pub const RATE_COLUMNS: [&str; 3] = ["events/s", "CPU µs/event", "peak MB"];
 
+pub fn only_rate(rate: f64) -> [f64; 3] {
+    [rate, f64::NAN, f64::NAN]
+}
+
 /// A database with rowcast, and an endpoint `mq` that leads nowhere yet.
 pub fn prepared() -> Database {
     let db = Database::on(Postgres::start(SERVER)).run_by(IN_USE.get());

@@ -20,8 +20,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     for message in
         input.split(|&byte| byte == 0xFE).filter_map(|bytes| pgoutput::decode(bytes, &Default::default()).ok())
     {
-        if let Some((table, _)) = capture.unknown_types(&message) {
-            capture.learn(table, &Description::default());
+        if let Some((table, _)) = capture.needed_description(&message) {
+            capture.set_description(table, &Description::default());
         }
         let _ = capture.apply(message, &Default::default(), &mut Captured::default());
     }

@@ -163,7 +163,7 @@ impl Run {
     }
 
     /// Emits the chunk that `transaction` marks, if it is this run's. Its numbers follow `mark.number`.
-    pub(super) fn emit(&mut self, run: u64, mark: &mut Mark<'_>, out: &mut Captured) -> Result<()> {
+    pub(super) fn emit(&mut self, run: u64, mark: &mut Watermark<'_>, out: &mut Captured) -> Result<()> {
         let Some(chunk) = self.chunks.pop_front_if(|chunk| chunk.transaction == mark.transaction) else {
             return Ok(());
         };
@@ -202,7 +202,7 @@ impl Run {
     }
 
     /// Returns how many rows it has dealt with.
-    fn emit_rows(&self, chunk: &Chunk, entity: &Entity, mark: &mut Mark<'_>, out: &mut Captured) -> Result<usize> {
+    fn emit_rows(&self, chunk: &Chunk, entity: &Entity, mark: &mut Watermark<'_>, out: &mut Captured) -> Result<usize> {
         let table = Table::of_query(&entity.routing, &chunk.columns, &self.key, &chunk.description);
         let notes_fit =
             entity.routing.tables().any(|oid| mark.tables.get(&oid).is_some_and(|it| it.has_columns_of(&table)));
@@ -249,7 +249,7 @@ fn weight(values: &Values) -> usize {
 }
 
 /// The stream's state at a chunk's mark.
-pub(super) struct Mark<'a> {
+pub(super) struct Watermark<'a> {
     pub transaction: u32,
     pub number: ControlNumber,
     pub entities: &'a Entities,
@@ -258,7 +258,7 @@ pub(super) struct Mark<'a> {
     pub renderer: &'a mut Renderer,
 }
 
-impl Mark<'_> {
+impl Watermark<'_> {
     fn nth(&self, index: usize) -> ControlNumber {
         ControlNumber(self.number.0 + 1 + index as i64)
     }

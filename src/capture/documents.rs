@@ -9,7 +9,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::table::Table;
-use super::tracer::{Occasion, Tracer};
+use super::tracer::{RenderedChange, Tracer};
 use super::{Suppression, protocol};
 use crate::model::{Boundary, Captured, Context, EndpointId, EntityId, Oid, Operation, ReadingId, Routed, Value};
 use crate::postgres::Result;
@@ -145,7 +145,7 @@ pub fn emit(
             });
             rendered.append(&mut others);
         }
-        tracer.row(&Occasion::new(entity, position, renderer, &rendered, &suppression), &change, &mut out.traced);
+        tracer.row(&RenderedChange::new(entity, position, renderer, &rendered, &suppression), &change, &mut out.traced);
         let is_wanted = |it: &Routed| document.failure.is_some() || !suppression.covers(it.lane.endpoint_id);
         out.events.extend(rendered.drain(..).filter(is_wanted));
     }

@@ -39,9 +39,9 @@ impl Capture {
             let new = Some(documents::values(&fields));
             let row = Row { table: 0, operation: Operation::Insert, old: None, old_is_full: false, new };
             let change = table.change(&row).ok_or_else(|| protocol("a row does not match its columns"))?;
-            self.renderer.set_index(Some(self.places.likely_index()));
+            self.renderer.set_index(Some(self.indexer.likely_index()));
             let event = entity.read(self.position.take_number(), &scope, &change, &mut self.renderer);
-            self.places.admit(event.into_iter(), &mut out.events);
+            self.indexer.admit(event.into_iter(), &mut out.events);
         }
         Ok(())
     }

@@ -2,16 +2,16 @@
 //!
 //! Invariant: the output depends only on the starting boundary, the routings as of that boundary, and the
 //! messages. Every change takes a number whether or not it is routed, and routing changes arrive as messages,
-//! so a replay gives each change the same number and the same endpoints. The one exception is a backfill's chunk,
-//! for which a replay reserves the same numbers and emits nothing.
+//! so reading again gives each change the same number and the same endpoints. The one exception is a backfill's chunk,
+//! for which reading again reserves the same numbers and emits nothing.
 
 mod backfill;
 mod documents;
 mod entities;
 mod error;
+mod indexer;
 mod keyless;
 mod marking;
-mod places;
 mod reader;
 mod table;
 mod take_over;
@@ -24,15 +24,15 @@ use std::sync::Arc;
 
 pub use backfill::{Chunk, Offer, Run};
 pub use error::ReadError;
-pub use places::Places;
+pub use indexer::Indexer;
 pub use reader::Reader;
 
-use self::backfill::Mark;
+use self::backfill::Watermark;
 use self::entities::Entities;
 use self::table::Table;
 use self::take_over::Request;
 use self::taken_keys::TakenKeys;
-use self::tracer::{Occasion, Tracer};
+use self::tracer::{RenderedChange, Tracer};
 use crate::model::{
     Alteration, Boundary, Captured, Cause, ControlNumber, EndpointId, EntityId, ErasureId, ErasurePlace, Kind, LaneId,
     Lsn, Mask, Oid, PrivateTables, Raised, Route, Routed, Routing, Transaction, Value, lossy,
@@ -77,9 +77,9 @@ pub struct Capture {
     just_described: Option<Oid>,
     transaction: Option<Transaction>,
     suppression: Suppression,
-    /// The events of the change at hand, which have yet to get their places.
+    /// The events of the change at hand, which have yet to get their indexes.
     rendered: Vec<Routed>,
-    places: Places,
+    indexer: Indexer,
     taken_keys: TakenKeys,
     renderer: Renderer,
     tracer: Tracer,
@@ -110,7 +110,7 @@ impl Capture {
             transaction: None,
             suppression: Suppression::default(),
             rendered: Vec::new(),
-            places: Places::default(),
+            indexer: Indexer::default(),
             taken_keys: TakenKeys::default(),
             renderer: Renderer::default(),
             tracer: Tracer::default(),
@@ -138,11 +138,11 @@ impl Capture {
 
     /// Fails if a routing has come that hashes a column, and that cannot be done.
     pub fn require_secret(&self) -> std::result::Result<(), NoSecret> {
-        mask::require_secret((self.has_hashes && self.follows_routing).then_some(Mask::Hash).into_iter())
+        mask::require_secret(self.has_hashes && self.follows_routing)
     }
 
-    /// The table and types that must be looked up, and given to `learn`, before `message` is applied.
-    pub fn unknown_types(&self, message: &Message<'_>) -> Option<(Oid, Vec<Oid>)> {
+    /// The table and types that must be looked up, and given to `set_description`, before `message` is applied.
+    pub fn needed_description(&self, message: &Message<'_>) -> Option<(Oid, Vec<Oid>)> {
         let Message::Row(row) = message else { return None };
         let table = self.tables.get(&row.table)?;
         let needed =
@@ -150,7 +150,7 @@ impl Capture {
         needed.then(|| (row.table, table.type_oids()))
     }
 
-    pub fn learn(&mut self, oid: Oid, description: &Description) {
+    pub fn set_description(&mut self, oid: Oid, description: &Description) {
         if let (Some(table), Some(entity), Some(transaction)) =
             (self.tables.get_mut(&oid), self.entities.of_table(oid), self.transaction)
         {
@@ -185,8 +185,8 @@ impl Capture {
                 self.turn.clear();
                 let through = self.position.control_number;
                 out.erasures.extend(self.erasures.drain(..).map(|id| ErasurePlace { id, through }));
-                self.places.end(&mut out.events);
-                self.pass(end_lsn, out);
+                self.indexer.end(&mut out.events);
+                self.reach_boundary(end_lsn, out);
             }
             Message::Relation(relation) => {
                 let oid = *self.just_described.insert(relation.oid);
@@ -203,23 +203,23 @@ impl Capture {
 
     pub fn keepalive(&mut self, sent_through: Lsn, out: &mut Captured) {
         if self.transaction.is_none() && sent_through.0 >= self.position.lsn.0.saturating_add(IDLE_STEP) {
-            self.pass(sent_through, out);
+            self.reach_boundary(sent_through, out);
         }
     }
 
-    fn pass(&mut self, lsn: Lsn, out: &mut Captured) {
+    fn reach_boundary(&mut self, lsn: Lsn, out: &mut Captured) {
         self.position.lsn = lsn;
         out.boundary = Some(self.position);
     }
 
     fn take_number(&mut self) -> Result<(ControlNumber, Transaction)> {
         let transaction = self.transaction.ok_or_else(|| protocol("a change came outside a transaction"))?;
-        self.renderer.set_index(Some(self.places.likely_index()));
+        self.renderer.set_index(Some(self.indexer.likely_index()));
         Ok((self.position.take_number(), transaction))
     }
 
     fn emit(&mut self, out: &mut Captured) {
-        self.places.admit(self.rendered.drain(..), &mut out.events);
+        self.indexer.admit(self.rendered.drain(..), &mut out.events);
     }
 
     fn emit_unless_suppressed(&mut self, out: &mut Captured) {
@@ -250,11 +250,11 @@ impl Capture {
                 && entity.routing.inheritors.iter().all(|inheritor| all.contains(inheritor))
             {
                 self.truncated.insert(entity.routing.entity_id);
-                self.renderer.lsn = entity.routing.shows_lsn.then_some(self.lsn.0);
-                entity.truncate(number, &mut self.renderer, &mut self.rendered);
-                self.renderer.lsn = None;
-                let occasion = Occasion::new(entity, &self.position, &self.renderer, &self.rendered, &self.suppression);
-                self.tracer.other(&occasion, Kind::Truncated.word(), None, &mut out.traced);
+                let lsn = entity.routing.shows_lsn.then_some(self.lsn.0);
+                self.renderer.with_lsn(lsn, |renderer| entity.truncate(number, renderer, &mut self.rendered));
+                let rendered =
+                    RenderedChange::new(entity, &self.position, &self.renderer, &self.rendered, &self.suppression);
+                self.tracer.other(&rendered, Kind::Truncated.word(), None, &mut out.traced);
                 self.emit_unless_suppressed(out);
             }
         }
@@ -268,54 +268,61 @@ impl Capture {
         {
             root.note_partition(partition);
         }
-        let is_private = row.table == self.private_tables.switches || row.table == self.private_tables.signals;
-        match row.new.as_deref() {
+        let PrivateTables { switches, signals } = self.private_tables;
+        match row.new.as_deref().filter(|_| row.table == switches || row.table == signals) {
             // Rows from before the column `format` are in format 1.
-            Some([_, _, _, format, ..]) if is_private && *format != Value::Text(b"1") => {
-                return Err(protocol("the WAL holds a row of rowcast's in a newer format; upgrade rowcast"));
+            Some([_, _, _, format, ..]) if *format != Value::Text(b"1") => {
+                Err(protocol("the WAL holds a row of rowcast's in a newer format; upgrade rowcast"))
             }
-            Some([Value::Text(version), Value::Text(routing), ..]) if row.table == self.private_tables.switches => {
+            Some([Value::Text(version), Value::Text(routing), ..]) if row.table == switches => {
                 self.position.routing_version = serde_json::from_slice(version)?;
                 if self.follows_routing {
                     self.switch(serde_json::from_str(&lossy(routing))?);
                 }
+                Ok(())
             }
-            Some([Value::Text(b"chunk"), Value::Text(numbers), ..]) if row.table == self.private_tables.signals => {
-                // A backfill's rows are no part of the transaction that marks them.
-                self.places.end(&mut out.events);
-                self.renderer.set_index(None);
-                let Self { entities, tables, renderer, backfills, position, .. } = self;
-                let mut mark = Mark { transaction, number, entities, tables, charset, renderer };
-                backfills.iter_mut().try_for_each(|(id, run)| run.emit(*id, &mut mark, out))?;
-                position.control_number.0 =
-                    mark.number.0.saturating_add(serde_json::from_slice::<u32>(numbers)?.into());
+            Some([Value::Text(b"chunk"), Value::Text(numbers), ..]) => {
+                self.chunk(transaction, serde_json::from_slice(numbers)?, charset, out)
             }
-            Some([Value::Text(kind), detail, data, ..]) if row.table == self.private_tables.signals => {
+            Some([Value::Text(kind), detail, data, ..]) => {
                 let text =
                     |value: &Value<'_>| if let Value::Text(bytes) = value { lossy(bytes) } else { String::new() };
-                self.signal(kind, &text(detail), &text(data), out)?;
+                self.signal(kind, &text(detail), &text(data), out)
             }
-            _ => {
-                self.mark_views(row.table, Some(row), out)?;
-                let Some(entity) = self.entities.of_table(row.table) else {
-                    self.runs_over(row.table).for_each(Run::end);
-                    return Ok(());
-                };
-                let change = self.tables.get(&row.table).and_then(|table| table.change(row));
-                let mut change = change.ok_or_else(|| protocol("a row does not match its table's description"))?;
-                change.key_was_taken = entity.routing.key_is_deferrable && self.taken_keys.note(row.table, &change);
-                let runs = self.backfills.values_mut().filter(|run| Some(run.table) == entity.routing.table);
-                runs.for_each(|run| run.note(transaction, number, &change));
-                if !self.suppression.is_for_all {
-                    self.renderer.lsn = entity.routing.shows_lsn.then_some(self.lsn.0);
-                    entity.change(number, &change, &mut self.renderer, &mut self.rendered);
-                    self.renderer.lsn = None;
-                }
-                let occasion = Occasion::new(entity, &self.position, &self.renderer, &self.rendered, &self.suppression);
-                self.tracer.row(&occasion, &change, &mut out.traced);
-                self.emit_unless_suppressed(out);
-            }
+            _ => self.table_row(number, transaction, row, out),
         }
+    }
+
+    fn table_row(&mut self, number: ControlNumber, transaction: u32, row: &Row<'_>, out: &mut Captured) -> Result<()> {
+        self.mark_views(row.table, Some(row), out)?;
+        let Some(entity) = self.entities.of_table(row.table) else {
+            self.runs_over(row.table).for_each(Run::end);
+            return Ok(());
+        };
+        let change = self.tables.get(&row.table).and_then(|table| table.change(row));
+        let mut change = change.ok_or_else(|| protocol("a row does not match its table's description"))?;
+        change.key_was_taken = entity.routing.key_is_deferrable && self.taken_keys.note(row.table, &change);
+        let runs = self.backfills.values_mut().filter(|run| Some(run.table) == entity.routing.table);
+        runs.for_each(|run| run.note(transaction, number, &change));
+        if !self.suppression.is_for_all {
+            let lsn = entity.routing.shows_lsn.then_some(self.lsn.0);
+            self.renderer.with_lsn(lsn, |renderer| entity.change(number, &change, renderer, &mut self.rendered));
+        }
+        let rendered = RenderedChange::new(entity, &self.position, &self.renderer, &self.rendered, &self.suppression);
+        self.tracer.row(&rendered, &change, &mut out.traced);
+        self.emit_unless_suppressed(out);
+        Ok(())
+    }
+
+    /// A backfill's mark, which reserves `numbers`. Its rows are no part of the transaction that marks them.
+    fn chunk(&mut self, transaction: u32, numbers: u32, charset: &Charset, out: &mut Captured) -> Result<()> {
+        self.indexer.end(&mut out.events);
+        self.renderer.set_index(None);
+        let Self { entities, tables, renderer, backfills, position, .. } = self;
+        let number = position.control_number;
+        let mut mark = Watermark { transaction, number, entities, tables, charset, renderer };
+        backfills.iter_mut().try_for_each(|(id, run)| run.emit(*id, &mut mark, out))?;
+        position.control_number.0 = number.0.saturating_add(numbers.into());
         Ok(())
     }
 
@@ -329,8 +336,8 @@ impl Capture {
             b"suppress" => self.suppression.is_for_all = true,
             b"suppress_for" => _ = self.suppression.endpoints.insert(serde_json::from_str(detail)?),
             b"erase" => self.erasures.push(serde_json::from_str(detail)?),
-            b"mark" => out.mark = Some(self.position.control_number),
-            b"config" => out.config_changes.push(serde_json::from_str(detail)?),
+            b"mark" => out.wait_barrier = Some(self.position.control_number),
+            b"config" => out.config_xids.push(serde_json::from_str(detail)?),
             b"context" => self.renderer.context = serde_json::from_str(detail)?,
             // Deferred handlers share a transaction, and one must not silence the next.
             b"handler" => {
@@ -357,10 +364,15 @@ impl Capture {
                 } else if let Some(entity) = self.entities.get(raised.entity_id).filter(|_| raised.to.is_none()) {
                     entity.raise(number, &raised, data, &mut self.renderer, &mut self.rendered);
                     if kind == b"event" {
-                        let mut occasion =
-                            Occasion::new(entity, &self.position, &self.renderer, &self.rendered, &self.suppression);
-                        occasion.correlation_id = raised.correlation_id.as_deref().or(occasion.correlation_id);
-                        self.tracer.other(&occasion, &raised.event, raised.key.as_deref(), &mut out.traced);
+                        let mut rendered = RenderedChange::new(
+                            entity,
+                            &self.position,
+                            &self.renderer,
+                            &self.rendered,
+                            &self.suppression,
+                        );
+                        rendered.correlation_id = raised.correlation_id.as_deref().or(rendered.correlation_id);
+                        self.tracer.other(&rendered, &raised.event, raised.key.as_deref(), &mut out.traced);
                         self.emit_unless_suppressed(out);
                     }
                 }

@@ -79,9 +79,9 @@ impl Reader {
                     if let (true, pgoutput::Message::Row(row)) = (self.stream.charset.converts(), &mut message) {
                         self.stream.charset.convert(row, &mut converted);
                     }
-                    if let Some((table, types)) = self.capture.unknown_types(&message) {
+                    if let Some((table, types)) = self.capture.needed_description(&message) {
                         let description = self.store.describe(table, &types).await?;
-                        self.capture.learn(table, &description);
+                        self.capture.set_description(table, &description);
                     }
                     if let (pgoutput::Message::Begin(_), Some(offers)) = (&message, &mut self.offers) {
                         std::iter::from_fn(|| offers.try_recv().ok()).for_each(|offer| self.capture.accept(offer));

@@ -1,7 +1,7 @@
 //! Reads what another reader left in its slot, at the place of a take-over's signal in rowcast's own stream.
 //!
 //! Invariant: the endpoint gets each transaction that commits before the signal's from that slot, and each later one
-//! from rowcast's. The signal reserves a range of numbers that depends only on itself. So a replay gives the same
+//! from rowcast's. The signal reserves a range of numbers that depends only on itself. So a restart gives the same
 //! events the same numbers, and however the reading ends, no later event's number changes.
 
 use std::sync::Arc;
@@ -31,8 +31,8 @@ impl Capture {
     pub(super) fn request_take_over(&mut self, detail: &str, routings: &str, out: &mut Captured) -> Result<()> {
         let take_over: TakeOver = serde_json::from_str(detail)?;
         let end = self.transaction.ok_or_else(|| protocol("a signal came outside a transaction"))?.commit_lsn;
-        self.places.end(&mut out.events);
-        // A publication of all tables has rowcast's own, which were obeyed in their own stream.
+        self.indexer.end(&mut out.events);
+        // A publication of all tables has rowcast's own, which were applied in their own stream.
         let start = Boundary { lsn: Lsn::default(), ..self.position };
         let mut capture = Box::new(Self::new(start, PrivateTables::default(), serde_json::from_str(routings)?));
         capture.trace_after(self.tracer.after);
@@ -46,7 +46,7 @@ impl Capture {
 pub struct CatchUp {
     endpoint_id: EndpointId,
     reader: Reader,
-    /// Never raised, so that the slot stays where a replay needs it.
+    /// Never raised, so that the slot stays where a restart needs it.
     _acknowledged: watch::Sender<Lsn>,
 }
 
@@ -55,7 +55,7 @@ impl CatchUp {
     pub async fn begin(request: Request, store: &Arc<Store>, charset: &Charset) -> Result<Option<Self>, ReadError> {
         let Request { take_over: TakeOver { endpoint_id, slot, publication, .. }, capture, end } = request;
         let (acknowledged, position) = watch::channel(Lsn::default());
-        let connection = Connection::beside(&store.session, charset.clone()).await?;
+        let connection = Connection::connect_like(&store.session, charset.clone()).await?;
         let stream = match connection.stream(&slot, &publication, Lsn::default(), position).await {
             Ok(stream) => stream,
             Err(error) => return give_up(endpoint_id, error.into(), store).await,

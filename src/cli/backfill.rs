@@ -72,7 +72,7 @@ pub async fn execute(api: &Api, arguments: BackfillArguments) -> Outcome {
     Ok(output::say(&format!("{done} backfill {id}."))?)
 }
 
-/// An endpoint's backfills run in turn.
+/// An endpoint's backfills start in the order of their ids.
 async fn unfinished_through(api: &Api, last: i64) -> Outcome<Vec<i64>> {
     let query = format!(
         "select array(select id from rowcast.backfills where id = {last} or id < {last} and state in ('running', 'queued', 'failing') \

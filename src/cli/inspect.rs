@@ -50,11 +50,13 @@ pub async fn status(api: &Api) -> Outcome {
 fn print_status(status: &Status) -> std::io::Result<()> {
     const LANES_SHOWN: usize = 20;
     let known = |text: &Option<String>| text.clone().unwrap_or_else(|| "none".into());
-    let retained = HumanBytes(status.retained_wal_bytes.unwrap_or(0));
+    let position = status.retained_wal_bytes.map_or(", retaining no WAL".into(), |retained| {
+        format!(", at {}, retaining {} of WAL", known(&status.checkpoint_lsn), HumanBytes(retained))
+    });
     let mut lines = vec![
         (status.source.as_str(), if status.healthy { "healthy" } else { "UNHEALTHY" }.to_owned()),
         ("daemon", if status.daemon_running { "running" } else { "not running" }.into()),
-        ("slot", format!("{}, at {}, retaining {retained} of WAL", known(&status.slot), known(&status.checkpoint_lsn))),
+        ("slot", known(&status.slot) + &position),
         ("events", format!("{} waiting, {} in the error log", status.waiting, status.errors)),
         ("storage", format!("{} of {}", HumanBytes(status.storage_bytes), HumanBytes(status.storage_budget_bytes))),
     ];

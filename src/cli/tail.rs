@@ -43,7 +43,7 @@ async fn follow(store: Arc<Store>, table: &str) -> Outcome {
     let (routing, events, private_tables, slot): (Routing, _, _, String) =
         store.json("select rowcast._call('start_tail', $1)::jsonb", &[(&table, Type::TEXT)]).await?;
 
-    let mut connection = Connection::beside(session, store.charset().await?).await?;
+    let mut connection = Connection::connect_like(session, store.charset().await?).await?;
     setup::watching(&session.settings, connection.pid, connection.create_temporary_slot(&slot)).await?;
     let (printed, position) = watch::channel(Lsn::default());
     let stream = connection.stream(&slot, install::PUBLICATION, Lsn::default(), position).await?;

@@ -45,7 +45,7 @@ impl Screening {
         if std::mem::replace(&mut self.redaction, config.redaction) != config.redaction {
             let histories = (config.endpoints.iter())
                 .filter(|record| record.destination.as_ref().is_ok_and(|it| it.scheme() == "history"));
-            self.sent_before = histories.map(|record| (record.id, scheduler.sent_and_landed(record.id).0)).collect();
+            self.sent_before = histories.map(|record| (record.id, scheduler.sent_and_completed(record.id).0)).collect();
         }
     }
 
@@ -85,6 +85,6 @@ impl Screening {
     }
 
     pub fn redaction(&self, scheduler: &Scheduler) -> Option<RequestId> {
-        self.redaction.filter(|_| self.sent_before.iter().all(|&(id, sent)| scheduler.sent_and_landed(id).1 >= sent))
+        self.redaction.filter(|_| self.sent_before.iter().all(|&(id, sent)| scheduler.sent_and_completed(id).1 >= sent))
     }
 }

@@ -22,7 +22,7 @@ use crate::capture::{Capture, ReadError, Reader};
 use crate::delivery::{Load, Loaded, Notice, Report, Scheduler, Senders};
 use crate::inbound::Listeners;
 use crate::metrics::Metrics;
-use crate::model::{Captured, EndpointId, Lsn, MILLISECOND, Micros, SECOND};
+use crate::model::{Captured, EndpointId, Lsn, MILLISECOND, Mask, Micros, SECOND};
 use crate::postgres::{self, within};
 use crate::read::{Backfills, Caller, Documents};
 use crate::store::{Config, Save, Snapshot, Store, install};
@@ -52,7 +52,7 @@ pub struct Term<'a> {
     reader: JoinSet<()>,
     reads: mpsc::Receiver<Result<Captured, ReadError>>,
     /// Read, and waiting for a configuration that is as recent as it is.
-    held: Option<Captured>,
+    awaiting_config: Option<Captured>,
     config_snapshot: Snapshot,
     scheduler: Scheduler,
     metrics: Arc<Metrics>,
@@ -84,7 +84,7 @@ impl<'a> Term<'a> {
         let epoch = (resume.now, Instant::now());
         let (acknowledged, position) = watch::channel(Lsn::default());
         let charset: Charset = store.charset().await?;
-        let connection = Connection::beside(&store.session, charset.clone()).await?;
+        let connection = Connection::connect_like(&store.session, charset.clone()).await?;
         let stream = connection.stream(&resume.slot, install::PUBLICATION, resume.checkpoint.lsn, position);
         let stream = within(START_LIMIT, stream).await?;
         let mut capture = Capture::new(resume.checkpoint, resume.private_tables, resume.routings);
@@ -97,7 +97,7 @@ impl<'a> Term<'a> {
             store: store.clone(),
             reader: JoinSet::new(),
             reads,
-            held: None,
+            awaiting_config: None,
             config_snapshot: Snapshot::default(),
             metrics,
             scheduler: Scheduler::new(resume.checkpoint, resume.lanes, resume.windows),
@@ -137,8 +137,8 @@ impl<'a> Term<'a> {
         while !self.is_outdated {
             let now = self.now();
             let is_covered =
-                |read: &mut Captured| read.config_changes.iter().all(|&change| self.config_snapshot.sees(change));
-            if let Some(mut read) = self.held.take_if(is_covered) {
+                |read: &mut Captured| read.config_xids.iter().all(|&change| self.config_snapshot.sees(change));
+            if let Some(mut read) = self.awaiting_config.take_if(is_covered) {
                 self.backfills.emitted(&read.chunks);
                 self.documents.accept(&mut read);
                 self.screening.note_reached(&read.erasures);
@@ -158,7 +158,7 @@ impl<'a> Term<'a> {
             if timer.deadline() != wake_at {
                 timer.as_mut().reset(wake_at);
             }
-            let has_room = self.held.is_none() && self.scheduler.has_room() && self.documents.has_room();
+            let has_room = self.awaiting_config.is_none() && self.scheduler.has_room() && self.documents.has_room();
             tokio::select! {
                 biased;
                 error = &mut lost => return Err(error.into()),
@@ -170,18 +170,18 @@ impl<'a> Term<'a> {
                 Some((id, report)) = self.senders.report() => self.report(id, report),
                 () = store.session.notified() => self.notified = true,
                 () = self.documents.progressed() => {}
-                Some(read) = self.reads.recv(), if has_room => self.held = Some(read?),
+                Some(read) = self.reads.recv(), if has_room => self.awaiting_config = Some(read?),
                 () = &mut timer => {}
             }
         }
-        self.wind_down(service).await
+        self.shut_down(service).await
     }
 
     /// Waits for what is in flight and saves, so that the next start repeats nothing.
-    async fn wind_down(mut self, service: &mut Service) -> Result<()> {
+    async fn shut_down(mut self, service: &mut Service) -> Result<()> {
         self.reader.abort_all();
         self.backfills.configure(&[], &[]);
-        let oldest_mark = self.documents.stop();
+        let oldest_dirty = self.documents.stop();
         let confirms = async {
             while !self.scheduler.nothing_in_flight()
                 && let Some((id, report)) = self.senders.report().await
@@ -197,15 +197,15 @@ impl<'a> Term<'a> {
         if let Some(call) = self.call.take() {
             self.finish_call(within(STOP_LIMIT, call).await, service)?;
         }
-        self.scheduler.hold_checkpoint(oldest_mark);
+        self.scheduler.hold_checkpoint(oldest_dirty);
         let save = self.scheduler.take_last_save(self.now());
-        let save = self.completed(save);
+        let save = self.screen_save(save);
         within(deadline.saturating_duration_since(Instant::now()), self.store.save(save)).await?;
         tokio::join!(self.senders.close(), self.listeners.close());
         Ok(())
     }
 
-    fn completed(&mut self, mut save: Save) -> Save {
+    fn screen_save(&mut self, mut save: Save) -> Save {
         self.screening.complete(&mut save);
         save.health.extend(self.listeners.take_health());
         save
@@ -228,7 +228,7 @@ impl<'a> Term<'a> {
 
     fn config_due(&self) -> Micros {
         self.configured_at
-            + if self.notified || self.held.is_some() || self.scheduler.wants_config() {
+            + if self.notified || self.awaiting_config.is_some() || self.scheduler.wants_config() {
                 CONFIG_GAP
             } else {
                 CONFIG_INTERVAL
@@ -265,9 +265,9 @@ impl<'a> Term<'a> {
         // A lane that has run dry comes before an early save, and the regular save before both.
         if now >= self.save_at || (self.scheduler.wants_save() && self.scheduler.wanted_load(now).is_none()) {
             self.save_at = now + SAVE_INTERVAL;
-            self.scheduler.hold_checkpoint(self.documents.oldest_mark());
+            self.scheduler.hold_checkpoint(self.documents.oldest_dirty());
             let save = self.scheduler.take_save(now);
-            let save = self.completed(save);
+            let save = self.screen_save(save);
             if !save.is_empty() {
                 let done = Done::Saved { checkpoint: save.checkpoint.map(|at| at.lsn), lanes: save.lanes.len() };
                 return Some(async move { store.save(save).await.map(|()| done) }.boxed());
@@ -300,7 +300,7 @@ impl<'a> Term<'a> {
         if let Some(reason) = &config.stop_reason {
             return Err(Error::Stopped(reason.clone()));
         }
-        mask::require_secret(config.concealed.masks()).map_err(ReadError::from)?;
+        mask::require_secret(config.concealed.masks().any(|mask| mask == Mask::Hash)).map_err(ReadError::from)?;
         (self.configured_at, self.config_snapshot) = (self.now(), config.snapshot.clone());
         self.is_outdated |= (config.threads, config.traces) != (self.threads, self.traces);
         self.scheduler.configure(config, self.now());
@@ -316,10 +316,15 @@ impl<'a> Term<'a> {
             tracing::warn!("{warning}");
         }
         self.warnings.clone_from(&config.warnings);
+        self.acknowledge_slot(config);
+        Ok(())
+    }
+
+    /// With each configuration, because that says how far the standbys are.
+    fn acknowledge_slot(&mut self, config: &Config) {
         if let Some(lsn) = self.acknowledger.advance(config.flushed_lsn, config.replicated_lsn) {
             self.acknowledged.send_if_modified(|acknowledged| std::mem::replace(acknowledged, lsn) != lsn);
         }
-        Ok(())
     }
 }
 

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::Report;
 use crate::endpoint::supervisor::{Attempt, GOODBYE_LIMIT, Supervisor, Target, Worker};
-use crate::endpoint::{self, Connection, Endpoint, Fault, News, Opened, Outcome, Packer, Parcel, Receipt};
+use crate::endpoint::{self, Connection, Endpoint, Fault, News, Opened, Outcome, Packed, Packer, Receipt};
 use crate::format::Layouts;
 use crate::model::{Destination, EndpointId, Outgoing};
 use crate::postgres::Settings;
@@ -146,28 +146,29 @@ impl Sender {
         let (sender, mut batches) = mpsc::unbounded_channel();
         let _ =
             self.reports.send((self.id, Report::Connected { capacity: packer.most_events_in_flight() }, Some(sender)));
-        let (mut parcels, mut sending, mut receipts) = (VecDeque::<Parcel>::new(), None, VecDeque::new());
+        let (mut queued, mut writing, mut awaiting_confirms) = (VecDeque::<Packed>::new(), None, VecDeque::new());
         let mut news = connection.news();
+        // It starts again with each receipt or news, and with a batch that finds nothing in flight.
         let mut deadline = std::pin::pin!(sleep_until(Instant::now()));
         let (mut blocked, mut handing_over, mut full_since) = (false, false, None);
         loop {
-            if sending.is_none()
+            if writing.is_none()
                 && !handing_over
-                && let Some(mut parcel) = parcels.pop_front()
+                && let Some(mut packed) = queued.pop_front()
             {
-                let sent = connection.send(std::mem::take(&mut parcel.messages));
-                sending = Some(sent.map(|confirms| confirms.map(|receipt| parcel.unpack(receipt))));
+                let sent = connection.send(std::mem::take(&mut packed.messages));
+                writing = Some(sent.map(|confirms| confirms.map(|receipt| packed.unpack(receipt))));
             }
-            let is_busy = sending.is_some() || !receipts.is_empty();
+            let is_busy = writing.is_some() || !awaiting_confirms.is_empty();
             if handing_over && !is_busy {
                 return Ok(());
             }
             let is_timed = is_busy && (handing_over || !blocked);
             tokio::select! {
                 biased;
-                Some(receipt) = OptionFuture::from(receipts.front_mut()) => {
+                Some(receipt) = OptionFuture::from(awaiting_confirms.front_mut()) => {
                     let mut receipt: Receipt = receipt;
-                    receipts.pop_front();
+                    awaiting_confirms.pop_front();
                     let fault = receipt.fault.take();
                     for (_, outcome) in &mut receipt.unaccepted {
                         if let Outcome::Refused(cause) | Outcome::Full(cause) = outcome {
@@ -201,14 +202,14 @@ impl Sender {
                     handing_over = true;
                     deadline.as_mut().reset(Instant::now() + HANDOVER_LIMIT);
                 }
-                Some(confirms) = OptionFuture::from(sending.as_mut()) => {
-                    receipts.push_back(confirms);
-                    sending = None;
+                Some(confirms) = OptionFuture::from(writing.as_mut()) => {
+                    awaiting_confirms.push_back(confirms);
+                    writing = None;
                     continue;
                 }
-                Some(batch) = batches.recv(), if sending.is_none() && !handing_over => {
+                Some(batch) = batches.recv(), if writing.is_none() && !handing_over => {
                     let layouts = self.layouts.borrow().clone();
-                    parcels.extend(packer.pack(batch, &layouts));
+                    queued.extend(packer.pack(batch, &layouts));
                     if is_busy {
                         continue;
                     }

@@ -184,7 +184,7 @@ mod tests {
     use super::*;
 
     fn key(template: &str, legal_entity: Option<&str>, data: &serde_json::Value) -> String {
-        let event = crate::format::tests::event(json!({"legal_entity": legal_entity, "data": data}));
+        let event = crate::model::tests::event(json!({"legal_entity": legal_entity, "data": data}));
         Template::parse(template).fill(&Properties::of(&event))
     }
 

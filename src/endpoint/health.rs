@@ -8,7 +8,7 @@ pub struct Health {
     fault: Option<String>,
     blocked: Option<String>,
     /// What holds up only some of its lanes.
-    pub pushback: Option<String>,
+    pub backpressure: Option<String>,
     /// Until then, the last leader's record stands.
     heard_from: bool,
     saved: Option<HealthRecord>,
@@ -55,7 +55,7 @@ impl Health {
     }
 
     pub fn shown_trouble(&self) -> Option<&String> {
-        self.trouble().or(self.pushback.as_ref())
+        self.trouble().or(self.backpressure.as_ref())
     }
 
     /// The record to save, if it has changed.

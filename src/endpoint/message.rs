@@ -9,7 +9,7 @@ use super::address::{Property, Template};
 use super::{Fault, Outcome, Receipt};
 use crate::format::DataAs;
 use crate::format::debezium::Record;
-use crate::model::{EntityId, Event, Outgoing, Part, Place, json_text};
+use crate::model::{EntityId, Event, Outgoing, Part, Sequence, json_text};
 
 #[derive(Clone, Debug)]
 pub enum Bundling {
@@ -32,7 +32,7 @@ pub struct Message {
     pub lane: Option<EntityId>,
     pub entity_id: EntityId,
     pub content_type: &'static str,
-    pub(super) place: Place,
+    pub(super) sequence: Sequence,
     pub(super) goes_alone: bool,
     pub(super) others: Vec<Arc<Event>>,
     /// `None` if the event's own is sent.
@@ -45,7 +45,7 @@ pub struct Message {
 
 impl Message {
     pub(super) fn of(
-        Outgoing { event, entity_id, is_retry, goes_alone, place, .. }: &Outgoing,
+        Outgoing { event, entity_id, is_retry, goes_alone, sequence, .. }: &Outgoing,
         content_type: &'static str,
     ) -> Self {
         Self {
@@ -53,7 +53,7 @@ impl Message {
             lane: (!is_retry).then_some(*entity_id),
             entity_id: *entity_id,
             content_type,
-            place: *place,
+            sequence: *sequence,
             goes_alone: *goes_alone,
             others: Vec::new(),
             body: None,
@@ -110,11 +110,11 @@ pub(super) fn too_large(bytes: usize, limit: usize, whose: &str) -> Option<Strin
 
 /// The messages of one `send`.
 #[derive(Default)]
-pub struct Parcel {
+pub struct Packed {
     pub messages: Vec<Message>,
     /// In the order of the events: the next messages, or why the next event is in none.
     pub(super) plan: Vec<Result<Step, String>>,
-    pub(super) manner: Manner,
+    pub(super) mode: SendMode,
     /// Its batch had more events.
     pub(super) is_cut: bool,
 }
@@ -136,12 +136,12 @@ impl Step {
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Manner {
+pub(super) struct SendMode {
     pub(super) is_strict: bool,
     pub(super) by_transaction: bool,
 }
 
-impl Parcel {
+impl Packed {
     /// The receipt for its events.
     pub fn unpack(self, mut messages: Receipt) -> Receipt {
         let (mut outcomes, mut events) = (messages.outcomes(), Receipt::default());
@@ -154,9 +154,9 @@ impl Parcel {
                 }
                 Ok((count, Some(Outcome::Accepted))) => events.settled += count,
                 // Retried side by side, its events could overtake each other.
-                Ok((2.., Some(Outcome::Refused(_)))) if self.manner.is_strict => events.is_cut = true,
+                Ok((2.., Some(Outcome::Refused(_)))) if self.mode.is_strict => events.is_cut = true,
                 // Were each of its lanes to try again alone, the transaction would fall apart.
-                Ok((_, Some(Outcome::Full(cause)))) if self.manner.by_transaction => {
+                Ok((_, Some(Outcome::Full(cause)))) if self.mode.by_transaction => {
                     events.fault = Some(Fault(cause));
                     break;
                 }

@@ -30,7 +30,7 @@ use serde::de::DeserializeOwned;
 
 pub use self::address::{Property, Template};
 pub(crate) use self::health::Health;
-pub use self::message::{Bundling, Message, Parcel};
+pub use self::message::{Bundling, Message, Packed};
 pub(crate) use self::packer::BUNDLE_BYTES;
 pub use self::packer::Packer;
 pub use self::secrets::Secrets;

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::address::{Properties, Template};
-use super::message::{Manner, Step, too_large};
-use super::{Bundling, Fault, Message, Parcel, Profile};
+use super::message::{SendMode, Step, too_large};
+use super::{Bundling, Fault, Message, Packed, Profile};
 use crate::format::debezium::{self, Debezium};
 use crate::format::{Body, Format, GridLabel, Layouts};
 use crate::model::{Destination, Event, Installation, Micros, Order, Outgoing};
@@ -19,6 +19,8 @@ use crate::model::{Destination, Event, Installation, Micros, Order, Outgoing};
 pub const BUNDLE_BYTES: usize = 1_000_000;
 /// Room for the headers and properties, which count towards a broker's limit.
 const ENVELOPE_BYTES: usize = 8192;
+/// The scheduler bounds the bytes of events, and a record with its schema is several times as large.
+const IN_FLIGHT_WITH_SCHEMAS: usize = 1536;
 /// A whole dispatch, which is well within Event Grid's 5,000.
 const EVENT_GRID_BATCH: usize = 1024;
 
@@ -52,11 +54,11 @@ pub struct Packer {
     /// `None` if messages are single events and not arrays.
     bundle_size: Option<usize>,
     bundle_bytes: usize,
-    manner: Manner,
+    mode: SendMode,
 }
 
 impl Packer {
-    pub fn new(destination: &Destination, profile: Profile) -> Result<Self, Fault> {
+    pub fn new(destination: &Destination, mut profile: Profile) -> Result<Self, Fault> {
         let Options { format, body, debezium, prefix, mut max_bytes } = super::options(destination)?;
         let installation = destination.installation.clone();
         let format = match (format.as_deref(), body) {
@@ -65,15 +67,18 @@ impl Packer {
             (Some("dynamics"), _) => Format::Dynamics,
             _ => Format::Rowcast,
         };
+        if destination.is_debezium() && debezium.schemas {
+            profile.in_flight = profile.in_flight.min(IN_FLIGHT_WITH_SCHEMAS);
+        }
         let debezium = destination.is_debezium().then(|| as_debezium(debezium, destination.scheme())).transpose()?;
-        let manner = Manner {
+        let mode = SendMode {
             is_strict: destination.order == Order::Strict,
             by_transaction: destination.bundles_transactions(),
         };
         let bundle_size = match profile.bundling {
             _ if debezium.is_some() => None,
             Bundling::Never => None,
-            Bundling::Sharing(_) if manner.by_transaction => Some(BUNDLE_BYTES),
+            Bundling::Sharing(_) if mode.by_transaction => Some(BUNDLE_BYTES),
             Bundling::Sharing(_) => Some(destination.bundle_size).filter(|&size| size > 1),
             Bundling::EventGrid { .. } => {
                 max_bytes.get_or_insert(BUNDLE_BYTES);
@@ -81,7 +86,7 @@ impl Packer {
             }
         };
         let bundle_bytes = max_bytes.unwrap_or(BUNDLE_BYTES).min(BUNDLE_BYTES);
-        Ok(Self { format, debezium, prefix, max_bytes, profile, installation, bundle_size, bundle_bytes, manner })
+        Ok(Self { format, debezium, prefix, max_bytes, profile, installation, bundle_size, bundle_bytes, mode })
     }
 
     #[must_use]
@@ -91,21 +96,21 @@ impl Packer {
     }
 
     pub fn most_events_in_flight(&self) -> usize {
-        let messages = if self.manner.is_strict { 1 } else { self.profile.in_flight };
+        let messages = if self.mode.is_strict { 1 } else { self.profile.in_flight };
         messages.saturating_mul(self.bundle_size.unwrap_or(1))
     }
 
-    pub fn pack(&mut self, batch: Vec<Outgoing>, layouts: &Arc<Layouts>) -> Vec<Parcel> {
-        let (manner, now) = (self.manner, jiff::Timestamp::now().as_microsecond());
-        let empty = || Parcel { manner, ..Parcel::default() };
-        let (mut parcels, mut parcel) = (Vec::new(), empty());
-        parcel.messages.reserve(self.profile.per_send.min(batch.len() / self.bundle_size.unwrap_or(1)));
+    pub fn pack(&mut self, batch: Vec<Outgoing>, layouts: &Arc<Layouts>) -> Vec<Packed> {
+        let (mode, now) = (self.mode, jiff::Timestamp::now().as_microsecond());
+        let empty = || Packed { mode, ..Packed::default() };
+        let (mut sends, mut packed) = (Vec::new(), empty());
+        packed.messages.reserve(self.profile.per_send.min(batch.len() / self.bundle_size.unwrap_or(1)));
         let (mut shared, mut messages) = (Vec::new(), Vec::new());
         for outgoing in batch {
             messages.clear();
             let outcome = self.add_messages(outgoing, layouts, now, &mut messages);
             if let (Some(bundle), Some(Ok(step)), Ok(()), [message]) =
-                (parcel.messages.last_mut(), parcel.plan.last_mut(), &outcome, &messages[..])
+                (packed.messages.last_mut(), packed.plan.last_mut(), &outcome, &messages[..])
                 && self.has_room(bundle, message)
                 && self
                     .shared_values(&message.event)
@@ -119,25 +124,25 @@ impl Packer {
                 step.events += 1;
                 continue;
             }
-            if manner.is_strict && !parcel.plan.is_empty() {
-                parcel.is_cut = true;
+            if mode.is_strict && !packed.plan.is_empty() {
+                packed.is_cut = true;
                 break;
             }
             if let Err(cause) = outcome {
-                parcel.plan.push(Err(cause));
+                packed.plan.push(Err(cause));
                 continue;
             }
-            if !parcel.messages.is_empty() && parcel.messages.len() + messages.len() > self.profile.per_send {
-                parcels.push(std::mem::replace(&mut parcel, empty()));
+            if !packed.messages.is_empty() && packed.messages.len() + messages.len() > self.profile.per_send {
+                sends.push(std::mem::replace(&mut packed, empty()));
             }
             if let (Some(_), [message]) = (self.bundle_size, &messages[..]) {
                 shared = self.shared_values(&message.event).map(|value| value.map(Cow::into_owned)).collect();
             }
-            parcel.plan.push(Ok(Step { events: 1, messages: messages.len() }));
-            parcel.messages.append(&mut messages);
+            packed.plan.push(Ok(Step { events: 1, messages: messages.len() }));
+            packed.messages.append(&mut messages);
         }
-        parcels.push(parcel);
-        parcels
+        sends.push(packed);
+        sends
     }
 
     /// Those of one event, or why it cannot be sent.
@@ -204,7 +209,7 @@ impl Packer {
     fn has_room(&self, bundle: &Message, next: &Message) -> bool {
         self.bundle_size.is_some_and(|size| bundle.others.len() + 1 < size)
             && !(bundle.goes_alone || next.goes_alone)
-            && (!self.manner.by_transaction || bundle.event.transaction() == next.event.transaction())
+            && (!self.mode.by_transaction || bundle.event.transaction() == next.event.transaction())
             && bundle.body().len() + next.body().len() - 1 <= self.bundle_bytes
     }
 
@@ -230,7 +235,7 @@ mod tests {
 
     use super::*;
     use crate::endpoint::{Outcome, Property};
-    use crate::model::{EntityId, Place};
+    use crate::model::{EntityId, Sequence};
 
     proptest! {
         #![proptest_config(crate::seeded(256))]
@@ -244,15 +249,15 @@ mod tests {
             let profile = Profile { per_send, bundling: Bundling::Sharing(vec![Property::Event]), ..Profile::default() };
             let outgoing = events.iter().enumerate().map(|(number, &(kind, bytes, is_retry))| {
                 let fields = json!({"control_number": number, "event": format!("s.t.e{kind}"), "data": "x".repeat(bytes)});
-                Outgoing { event: Arc::new(crate::format::tests::event(fields)), entity_id: EntityId(1), is_retry, goes_alone: is_retry, place: Place::default(), withheld: None }
+                Outgoing { event: Arc::new(crate::model::tests::event(fields)), entity_id: EntityId(1), is_retry, goes_alone: is_retry, sequence: Sequence::default(), withheld: None }
             });
             let (mut first, mut sent) = (0, Vec::new());
             let installation = Installation::default();
-            let mut packer = Packer { format: Format::Rowcast, debezium: None, prefix: None, max_bytes: Some(800), profile, installation, bundle_size: Some(size), bundle_bytes: 800, manner: Manner::default() };
-            for parcel in packer.pack(outgoing.collect(), &Arc::default()) {
-                prop_assert!(parcel.messages.len() <= per_send);
+            let mut packer = Packer { format: Format::Rowcast, debezium: None, prefix: None, max_bytes: Some(800), profile, installation, bundle_size: Some(size), bundle_bytes: 800, mode: SendMode::default() };
+            for packed in packer.pack(outgoing.collect(), &Arc::default()) {
+                prop_assert!(packed.messages.len() <= per_send);
                 let mut spoiled = Vec::new();
-                let receipt = parcel.messages.iter().map(|message| {
+                let receipt = packed.messages.iter().map(|message| {
                     let bodies: Vec<Value> = serde_json::from_slice(message.body()).unwrap();
                     let numbers: Vec<_> = bodies.iter().map(|body| body["control_number"].as_i64().unwrap()).collect();
                     assert!(numbers.len() <= size && message.body().len() <= 800 && message.name().is_some());
@@ -264,7 +269,7 @@ mod tests {
                     spoiled = numbers;
                     Outcome::Refused(String::new())
                 }).collect();
-                let receipt = parcel.unpack(receipt);
+                let receipt = packed.unpack(receipt);
                 let range = first..first + receipt.settled;
                 let expected = range.clone().filter(|&number| events[number].1 == 900 || spoiled.contains(&(number as i64)));
                 prop_assert!(receipt.unaccepted.iter().map(|(index, _)| first + index).eq(expected));

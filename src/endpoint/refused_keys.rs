@@ -4,29 +4,29 @@
 use std::collections::HashMap;
 
 use super::{Message, Outcome};
-use crate::model::{KeyHash, Place};
+use crate::model::{KeyHash, Sequence};
 
 #[derive(Default)]
 pub struct RefusedKeys {
     /// By entity and key: the place of its last message that was not accepted.
     refused: HashMap<(Box<str>, KeyHash), usize>,
-    /// Once this message has landed, so have all that could be held by a refusal which was known when it left.
-    marker: Place,
+    /// Once this message has completed, so have all that could be held by a refusal which was known when it left.
+    marker: Sequence,
 }
 
 impl RefusedKeys {
     pub fn holds(&self, message: &Message) -> bool {
-        let is_news = |key| self.refused.get(&key).is_some_and(|&refused| refused >= message.place.landed);
+        let is_news = |key| self.refused.get(&key).is_some_and(|&refused| refused >= message.sequence.completed);
         !self.refused.is_empty() && keys(message).any(is_news)
     }
 
     pub fn note(&mut self, message: &Message, outcome: &Outcome) {
-        if message.place.landed >= self.marker.sent {
-            let known = std::mem::replace(&mut self.marker, message.place).landed;
+        if message.sequence.completed >= self.marker.sent {
+            let known = std::mem::replace(&mut self.marker, message.sequence).completed;
             self.refused.retain(|_, refused| *refused >= known);
         }
         if !matches!(outcome, Outcome::Accepted) {
-            self.refused.extend(keys(message).map(|key| (key, message.place.sent)));
+            self.refused.extend(keys(message).map(|key| (key, message.sequence.sent)));
         }
     }
 }

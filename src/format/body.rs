@@ -114,7 +114,7 @@ mod tests {
                 "literal": text.replace('{', "{{").replace('}', "}}"),
             });
             let (body, mut out) = (Body::parse(&format!("{template:#}"), Installation::default()).unwrap(), Vec::new());
-            body.write(&crate::format::tests::event(json!({"data": data})), &mut out).unwrap();
+            body.write(&crate::model::tests::event(json!({"data": data})), &mut out).unwrap();
             let expected = json!({"{event}": [data, number, null, 1.5, null], "line": format!("{{{text}}} {number}"), "literal": text});
             prop_assert_eq!(serde_json::from_slice::<Value>(&out).unwrap(), expected);
             prop_assert!(!out.contains(&b'\n'));

@@ -200,7 +200,8 @@ mod tests {
     use serde_json::json;
 
     use crate::format::Format;
-    use crate::format::tests::{event, written};
+    use crate::format::tests::written;
+    use crate::model::tests::event;
 
     #[test]
     fn a_row_is_an_execution_context_without_null_datetimes() {

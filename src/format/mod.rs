@@ -209,14 +209,7 @@ pub(crate) mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-
-    /// An event with these fields, and the others that every event has.
-    pub fn event(fields: Value) -> Event {
-        let mut body = json!({"control_number": 7, "event": "s.t.created", "version": "v2", "category": "s",
-                              "source": "my shop", "time": "2027-01-02T00:00:00.123456Z"});
-        body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
-        Event::parse(body.to_string().as_bytes()).unwrap()
-    }
+    use crate::model::tests::event;
 
     pub fn written(format: Format, event: &Event) -> Value {
         let mut out = Vec::new();

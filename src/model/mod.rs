@@ -139,16 +139,16 @@ pub struct Outgoing {
     pub is_retry: bool,
     /// It may have spoiled a bundle before.
     pub goes_alone: bool,
-    pub place: Place,
+    pub sequence: Sequence,
     /// Why it must not leave after all.
     pub withheld: Option<Box<str>>,
 }
 
 /// As an event leaves: how many its endpoint was sent before it, and of how many of those the outcome is known.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Place {
+pub struct Sequence {
     pub sent: usize,
-    pub landed: usize,
+    pub completed: usize,
 }
 
 /// What one read of the stream gave. `boundary` is the last one passed; events may follow it.
@@ -157,10 +157,10 @@ pub struct Captured {
     pub events: Vec<Routed>,
     pub boundary: Option<Boundary>,
     /// Transactions that changed a limit, a pause or the like, which must apply to these events.
-    pub config_changes: Vec<u64>,
+    pub config_xids: Vec<u64>,
     pub chunks: Vec<Emitted>,
-    /// The number of the last mark that `rowcast wait` left.
-    pub mark: Option<ControlNumber>,
+    /// The number of the last signal that `rowcast wait` left.
+    pub wait_barrier: Option<ControlNumber>,
     pub dirty: Vec<DirtyMark>,
     pub turns: Vec<Turn>,
     pub erasures: Vec<ErasurePlace>,
@@ -263,7 +263,7 @@ pub struct Destination {
 
 impl Destination {
     /// Whether the two differ at most in their settings.
-    pub fn leads_where(&self, other: &Self) -> bool {
+    pub fn has_same_target(&self, other: &Self) -> bool {
         (&self.url, &self.password, &self.query, &self.options)
             == (&other.url, &other.password, &other.query, &other.options)
     }
@@ -317,10 +317,18 @@ pub enum Order {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    /// An event with these fields, and the others that every event has.
+    pub fn event(fields: serde_json::Value) -> Event {
+        let mut body = serde_json::json!({"control_number": 7, "event": "s.t.created", "version": "v2", "category": "s",
+                              "source": "my shop", "time": "2027-01-02T00:00:00.123456Z"});
+        body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        Event::parse(body.to_string().as_bytes()).unwrap()
+    }
 
     proptest! {
         #![proptest_config(crate::seeded(256))]

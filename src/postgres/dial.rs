@@ -5,7 +5,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use rustls::pki_types::ServerName;
@@ -17,6 +17,9 @@ use super::require_auth::RequiredAuth;
 use super::settings::{Host, SslMode, socket_path};
 use super::setup::{self, LoggedIn, Origin, Purpose, pooled};
 use super::{Error, Result, Settings, tls, within};
+
+const NEARBY: Duration = Duration::from_millis(1);
+const NEARBY_WINDOW: usize = 64 << 10;
 
 const NOT_AUTHORIZED: &str = "28000";
 
@@ -120,7 +123,7 @@ where
     let mut first_pid = None;
     loop {
         let dialled_at = Instant::now();
-        let mut connection = try_server(settings, server, log_in).await?;
+        let mut connection = try_server(settings, purpose, server, log_in).await?;
         match setup::origin(&mut connection, dialled_at).await? {
             Origin::Pooled => return Err(pooled(server)),
             // A pooler will hand out the backend that this connection leaves behind.
@@ -134,11 +137,16 @@ where
     }
 }
 
-async fn try_server<T, F>(settings: &Settings, server: &Server, log_in: &impl Fn(Transport) -> F) -> Result<T>
+async fn try_server<T, F>(
+    settings: &Settings,
+    purpose: Purpose<'_>,
+    server: &Server,
+    log_in: &impl Fn(Transport) -> F,
+) -> Result<T>
 where
     F: Future<Output = Result<T>>,
 {
-    let attempt = async |encrypt| log_in(open(settings, server, encrypt).await?).await;
+    let attempt = async |encrypt| log_in(open(settings, purpose, server, encrypt).await?).await;
     let mode = if server.address.is_some() { settings.ssl_mode } else { SslMode::Disable };
     let encrypt_first = mode >= SslMode::Prefer;
     let first = match attempt(encrypt_first).await {
@@ -157,8 +165,8 @@ where
     }
 }
 
-async fn open(settings: &Settings, server: &Server, encrypt: bool) -> Result<Transport> {
-    let (socket, end_point_hash) = open_socket(settings, server, encrypt).await?;
+async fn open(settings: &Settings, purpose: Purpose<'_>, server: &Server, encrypt: bool) -> Result<Transport> {
+    let (socket, end_point_hash) = open_socket(settings, purpose, server, encrypt).await?;
     let password = settings.password_for(&server.host).await;
     Ok(Transport {
         socket,
@@ -172,6 +180,7 @@ async fn open(settings: &Settings, server: &Server, encrypt: bool) -> Result<Tra
 /// Returns the socket, and the hash of the server's certificate if it is encrypted.
 async fn open_socket(
     settings: &Settings,
+    purpose: Purpose<'_>,
     server: &Server,
     encrypt: bool,
 ) -> Result<(Box<dyn Socket>, Option<Vec<u8>>)> {
@@ -179,8 +188,12 @@ async fn open_socket(
         return Ok((Box::new(UnixStream::connect(socket_path(&server.host.name, server.host.port)).await?), None));
     };
     let config = if encrypt { Some(tls::client_config(settings).await?) } else { None };
+    let dialled = Instant::now();
     let mut socket = TcpStream::connect(address).await?;
     socket.set_nodelay(true)?;
+    if purpose.limits_window && (address.ip().is_loopback() || dialled.elapsed() < NEARBY) {
+        socket2::SockRef::from(&socket).set_recv_buffer_size(NEARBY_WINDOW)?;
+    }
     let Some(config) = config else { return Ok((Box::new(socket), None)) };
 
     let mut request = BytesMut::new();

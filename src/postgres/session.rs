@@ -14,7 +14,7 @@ use tokio_postgres::{AsyncMessage, Client, Connection, SimpleQueryMessage};
 use super::{ChannelBinding, Error, LoggedIn, Purpose, Result, Settings, Transport, dial};
 
 const MOST_WARNINGS: usize = 8;
-const PURPOSE: Purpose<'_> = Purpose { search_path: "pg_catalog", client_encoding: "UTF8" };
+const PURPOSE: Purpose<'_> = Purpose { search_path: "pg_catalog", client_encoding: "UTF8", limits_window: false };
 
 pub struct Session {
     client: Client,

@@ -41,6 +41,8 @@ const MARK: &str = "rowcast.startup";
 pub struct Purpose<'a> {
     pub search_path: &'a str,
     pub client_encoding: &'a str,
+    /// Whether to keep TCP's window small if the server is near enough to fill it many times over.
+    pub limits_window: bool,
 }
 
 impl<'a> Purpose<'a> {

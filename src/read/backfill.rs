@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 
 use super::calls::READ_LIMIT;
-use super::chunk_size::ChunkSize;
+use super::chunk_size::{ChunkSize, USUAL_ROWS};
 use crate::capture::{Chunk, Offer, Run};
 use crate::model::{BackfillId, ControlNumber, Emitted, LaneId, Oid, Progress};
 use crate::postgres::{CANCELED, Error, LOCK_NOT_AVAILABLE, Lease, Result, one_line, within};
@@ -27,7 +27,7 @@ use crate::wal::{Querier, TextRow};
 
 /// One is in flight, one is queued and one is being read.
 const CHUNKS_AHEAD: usize = 3;
-const MOST_BYTES: usize = 1 << 20;
+const MOST_BYTES: usize = 2 << 20;
 const CHUNK_LIMIT: Duration = Duration::from_secs(120);
 const RETRY_WAIT: Duration = Duration::from_secs(2);
 /// The walsender sends only what is flushed, and a frozen daemon must not keep the table's lock.
@@ -66,7 +66,7 @@ impl Backfills {
                 // What an earlier task left in the backlog goes first.
                 let in_lane = [Emitted { run: 0, progress: progress.clone(), is_cut: true }].into();
                 let (job, size, table) =
-                    (job.clone(), ChunkSize::default(), Lease::new(&store.session.settings.pools.backfills));
+                    (job.clone(), ChunkSize::among(job.at_once), Lease::new(&store.session.settings.pools.backfills));
                 let (lane, charset) = (job.scope.lane, self.charset.clone());
                 task.spawn(
                     Task { job, store, charset, table, offers, outcomes, progress, size, is_view: false }
@@ -148,7 +148,7 @@ impl Task {
         while let Err(error) = self.read_table().await {
             self.table.release();
             if error.code() == Some(CANCELED) {
-                self.size.note_timeout(self.size.rows());
+                self.size.note_timeout(self.size.rows().min(USUAL_ROWS));
             }
             let is_failing = error.code() != Some(LOCK_NOT_AVAILABLE);
             let reason = if is_failing { one_line(&error) } else { "waiting for a lock on the table".into() };
@@ -173,7 +173,7 @@ impl Task {
 
     async fn connection(&mut self) -> Result<&mut Querier> {
         let connect = async {
-            let mut table = Querier::beside(&self.store.session, self.charset.clone()).await?;
+            let mut table = Querier::connect_like(&self.store.session, self.charset.clone()).await?;
             within(CHUNK_LIMIT, table.run(SET_UP, drop)).await.map(|()| table)
         };
         self.table.get(connect).await
@@ -239,9 +239,13 @@ impl Task {
 
     /// Returns the key to go on after, unless the table ends here.
     async fn read_chunk(&mut self, run: u64, key: &[String], after: &[String]) -> Result<Option<Vec<String>>> {
-        let given = json!({"id": self.progress.id, "after": after, "rows": self.size.rows()});
         // A view's chunk holds up its fresh changes.
-        let limit = if self.is_view { READ_LIMIT } else { Duration::ZERO }.as_millis();
+        let (rows, limit) = if self.is_view {
+            (self.size.rows().min(USUAL_ROWS), READ_LIMIT.as_millis())
+        } else {
+            (self.size.rows(), 0)
+        };
+        let given = json!({"id": self.progress.id, "after": after, "rows": rows});
         let open = format!("begin; set local statement_timeout = {limit}; {}", serve_statement("open_chunk", &given));
         let (offers, table) = (self.offers.clone(), self.connection().await?);
         let chunk = within(CHUNK_LIMIT, fetch_chunk(&open, table)).await?;

@@ -1,7 +1,7 @@
 //! Has PostgreSQL read the documents whose keys the stream has marked. They come back through the stream.
 //!
 //! Invariant: a mark is forgotten only once a committed transaction has read its documents or stored it, and until
-//! then `oldest_mark` keeps the checkpoint before its change.
+//! then `oldest_dirty` keeps the checkpoint before its change.
 //!
 //! Each reading has one call for its fresh marks and one for what is stored under way at most, and all share four
 //! connections, of which stored work gets two. Marks that wait, or are many, are stored through the leader's session.
@@ -90,7 +90,7 @@ impl Documents {
         }
     }
 
-    pub fn oldest_mark(&self) -> Option<ControlNumber> {
+    pub fn oldest_dirty(&self) -> Option<ControlNumber> {
         let held = |reading: &Reading| [reading.in_reading, reading.batches.oldest().map(|batch| batch.first_number)];
         self.readings.values().flat_map(held).chain([self.in_storing]).flatten().min()
     }
@@ -98,7 +98,7 @@ impl Documents {
     /// Drops the calls that are under way, one of which may have the leader's session. Returns the oldest mark.
     pub fn stop(&mut self) -> Option<ControlNumber> {
         self.under_way.clear();
-        self.oldest_mark()
+        self.oldest_dirty()
     }
 
     pub fn has_room(&self) -> bool {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::chunk_size::{ChunkSize, MOST_ROWS};
+use super::chunk_size::{ChunkSize, USUAL_ROWS};
 use crate::model::{ControlNumber, LaneId};
 
 const CHUNKS_AHEAD: usize = 2;
@@ -48,7 +48,7 @@ pub enum Outcome {
 impl Pace {
     /// `None` while enough is on its way. No read may be under way.
     pub fn next_sizes(&mut self) -> Option<Sizes> {
-        // A replay brings chunks that this term has not read.
+        // A restart brings chunks that this term has not read.
         self.unseen = self.unseen.max(0);
         let noted = self.size.at_most(self.quick_keys);
         let sizes = Sizes { sent: noted.min(self.size.rows()), noted };
@@ -58,7 +58,7 @@ impl Pace {
     pub fn read(&mut self, sizes: Sizes, took: Duration, outcome: Outcome) {
         self.size.note_read();
         let keys = if outcome == Outcome::Noted { sizes.noted } else { sizes.sent };
-        self.quick_keys = if took > QUICK_READ { keys / 2 } else { self.quick_keys * 2 }.clamp(1, MOST_ROWS);
+        self.quick_keys = if took > QUICK_READ { keys / 2 } else { self.quick_keys * 2 }.clamp(1, USUAL_ROWS);
         match outcome {
             Outcome::Noted => {}
             Outcome::Unchanged => self.size.adapt(Duration::ZERO),

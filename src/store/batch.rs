@@ -168,7 +168,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::format::tests::event;
+    use crate::model::tests::event;
 
     fn events(encoding: &Encoding, payload: &[u8], after: i64) -> Vec<Arc<Event>> {
         encoding.unpack(payload, ControlNumber(after)).map(|stored| stored.unwrap().event).collect()

@@ -82,12 +82,12 @@ impl Store {
     }
 
     pub async fn run(&self, sql: &str) -> Result<()> {
-        let _turn = self.turn().await?;
+        let _lock = self.lock_session().await?;
         self.execute(sql).await
     }
 
     pub async fn ask<T: DeserializeOwned>(&self, call: &str, given: serde_json::Value) -> Result<T> {
-        let _turn = self.turn().await?;
+        let _lock = self.lock_session().await?;
         within(CALL_LIMIT, serve(&self.session, call, &given, &[])).await
     }
 
@@ -109,7 +109,7 @@ impl Store {
     }
 
     pub async fn save(&self, mut save: Save) -> Result<()> {
-        let mut in_transaction = self.turn().await?;
+        let mut in_transaction = self.lock_session().await?;
         if save.bytes() <= PART_BYTES && save.merges.is_empty() {
             return self.write(save).await;
         }
@@ -170,7 +170,7 @@ impl Store {
     }
 
     async fn fetch(&self, call: &str, given: serde_json::Value) -> Result<Vec<Row>> {
-        let _turn = self.turn().await?;
+        let _lock = self.lock_session().await?;
         self.fetch_in_turn(call, given).await
     }
 
@@ -209,7 +209,7 @@ impl Store {
     }
 
     /// Waits for the session, and ends the transaction of a save that failed or was dropped.
-    async fn turn(&self) -> Result<MutexGuard<'_, bool>> {
+    async fn lock_session(&self) -> Result<MutexGuard<'_, bool>> {
         let mut in_transaction = self.in_transaction.lock().await;
         if std::mem::take(&mut *in_transaction) {
             self.execute("rollback").await?;
@@ -222,7 +222,7 @@ impl Store {
     }
 
     async fn value<T: for<'a> FromSql<'a>>(&self, sql: &str, parameters: &Parameters<'_>) -> Result<T> {
-        let _turn = self.turn().await?;
+        let _lock = self.lock_session().await?;
         within(CALL_LIMIT, async { Ok(self.session.query_typed_one(sql, parameters).await?.try_get(0)?) }).await
     }
 

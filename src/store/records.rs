@@ -62,6 +62,8 @@ pub struct Backfill {
     pub scope: Scope,
     /// As it was last saved.
     pub progress: Progress,
+    /// How many may be running for its endpoint, itself included.
+    pub at_once: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -165,6 +167,7 @@ pub struct LaneRecord {
     pub lane: LaneId,
     pub settled_through: ControlNumber,
     pub delivered_through: ControlNumber,
+    /// How many events are left of a batch that is partly delivered, and the next one's commit time.
     pub head_left: u32,
     pub head_at: Micros,
     pub held_by: Option<LimitId>,
@@ -175,11 +178,11 @@ pub struct LaneRecord {
 pub struct Failure {
     pub lane: LaneId,
     pub event: Arc<Event>,
-    pub why: Why,
+    pub reason: FailureReason,
 }
 
 #[derive(Debug)]
-pub enum Why {
+pub enum FailureReason {
     /// It is logged and retried.
     Refused(String),
     /// It was never offered to the endpoint, and is only logged.
@@ -190,8 +193,8 @@ pub enum Why {
 
 impl Failure {
     pub fn payload(&self) -> Cow<'_, [u8]> {
-        match self.why {
-            Why::Behind(_) => batch::pack(std::slice::from_ref(&self.event)).into(),
+        match self.reason {
+            FailureReason::Behind(_) => batch::pack(std::slice::from_ref(&self.event)).into(),
             _ => Cow::Borrowed(&self.event.body),
         }
     }
@@ -204,18 +207,18 @@ impl Serialize for Failure {
         map.serialize_entry("entity_id", &self.lane.entity_id)?;
         map.serialize_entry("control_number", &self.event.number)?;
         map.serialize_entry("keys", &self.event.key_hashes().collect::<Vec<_>>())?;
-        match &self.why {
-            Why::Behind(root) => {
+        match &self.reason {
+            FailureReason::Behind(root) => {
                 map.serialize_entry("behind", root)?;
                 map.serialize_entry("committed_at", &self.event.committed_at)?;
                 map.serialize_entry("format", &batch::FORMAT)?;
             }
-            Why::Refused(cause) | Why::Unfit(cause) => {
+            FailureReason::Refused(cause) | FailureReason::Unfit(cause) => {
                 map.serialize_entry("event", &self.event.name)?;
                 map.serialize_entry("legal_entity", &self.event.legal_entity)?;
                 map.serialize_entry("former_legal_entity", &self.event.former_legal_entity)?;
                 map.serialize_entry("cause", cause)?;
-                map.serialize_entry("attempted", &matches!(self.why, Why::Refused(_)))?;
+                map.serialize_entry("attempted", &matches!(self.reason, FailureReason::Refused(_)))?;
             }
         }
         map.end()

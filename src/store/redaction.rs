@@ -39,7 +39,7 @@ impl Store {
             stored.iter().filter_map(|(head, payload)| rewrite(head, payload, entity_id, screen)).collect();
         let payloads: Vec<_> = rewritten.iter().map(|row| Some(&*row.payload)).collect();
         let given = json!({"request_id": request, "position": position, "rewritten": rewritten});
-        let _turn = self.turn().await?;
+        let _lock = self.lock_session().await?;
         within(CALL_LIMIT, serve(&self.session, "save_redacted", &given, &payloads)).await.map(|()| true)
     }
 }

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::batch::Encoding;
 use super::{
-    Failure, Origin, RequestKind, RequestProgress, Resends, ResendsWanted, Retried, Save, Store, Why,
+    Failure, FailureReason, Origin, RequestKind, RequestProgress, Resends, ResendsWanted, Retried, Save, Store,
     heads_and_payloads,
 };
 use crate::model::{ControlNumber, ErrorId, LaneId, RequestId};
@@ -86,8 +86,8 @@ impl Sorter {
                         Verdict::Send(event) => self.resends.events.push((Origin::Request(progress, kind), event)),
                         Verdict::NotSelected => self.skip(progress),
                         Verdict::Defect(cause) => {
-                            let why = Why::Unfit(cause.to_string());
-                            self.settled.failures.push(Failure { lane: self.lane, event, why });
+                            let reason = FailureReason::Unfit(cause.to_string());
+                            self.settled.failures.push(Failure { lane: self.lane, event, reason });
                             self.skip(progress);
                         }
                     }

@@ -29,8 +29,8 @@ pub fn has_secret() -> bool {
     SECRET.get().is_some()
 }
 
-pub fn require_secret(mut masks: impl Iterator<Item = Mask>) -> Result<(), NoSecret> {
-    if has_secret() || masks.all(|mask| mask != Mask::Hash) { Ok(()) } else { Err(NoSecret) }
+pub fn require_secret(is_needed: bool) -> Result<(), NoSecret> {
+    if has_secret() || !is_needed { Ok(()) } else { Err(NoSecret) }
 }
 
 pub fn hash(text: &str) -> Option<String> {

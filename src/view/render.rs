@@ -51,7 +51,7 @@ pub struct Renderer {
     /// How many changes the event stands for, if several.
     pub(super) coalesced: Option<u64>,
     /// The place of the change at hand in the WAL, if its events are to show it.
-    pub lsn: Option<u64>,
+    lsn: Option<u64>,
     pub context: Context,
     out: Vec<u8>,
     parts: Parts,
@@ -75,6 +75,12 @@ impl Renderer {
     pub fn set_index(&mut self, index: Option<Index>) {
         self.transaction_json.truncate(self.identity_bytes);
         end_transaction(&mut self.transaction_json, index);
+    }
+
+    pub fn with_lsn(&mut self, lsn: Option<u64>, render: impl FnOnce(&mut Self)) {
+        self.lsn = lsn;
+        render(self);
+        self.lsn = None;
     }
 
     /// For rendering a stored event again, whose `malformed` columns no longer look it.

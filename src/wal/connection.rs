@@ -10,7 +10,7 @@ use tokio::sync::watch;
 
 use super::Stream;
 use super::charset::Charset;
-use super::wire::{Frame, Inbox};
+use super::wire::{Frame, ReadBuffer};
 use crate::model::Lsn;
 use crate::postgres::{Error, LoggedIn, Purpose, Result, Session, Transport, dial, pooled};
 
@@ -18,7 +18,7 @@ const SYNTAX_ERROR: &str = "42601";
 
 pub struct Connection {
     pub(super) transport: Transport,
-    pub(super) inbox: Inbox,
+    pub(super) buffer: ReadBuffer,
     /// The walsender's.
     pub pid: i32,
     pub(super) charset: Charset,
@@ -26,7 +26,7 @@ pub struct Connection {
 
 impl Connection {
     /// Connects to the same server and database as `session`.
-    pub async fn beside(session: &Session, charset: Charset) -> Result<Self> {
+    pub async fn connect_like(session: &Session, charset: Charset) -> Result<Self> {
         let mut connection = Self::open(session, charset, "database").await?;
         // A proxy makes up the number that comes with the login.
         let pid = connection.row("select pg_catalog.pg_backend_pid()").await?.concat().parse();
@@ -39,9 +39,9 @@ impl Connection {
         let as_stored = charset.converts() || session.server_encoding == "SQL_ASCII";
         let client_encoding = if as_stored { session.server_encoding.as_str() } else { "UTF8" };
         // It decides which names in values such as a regclass go without their schema.
-        let purpose = Purpose { search_path: "public", client_encoding };
+        let purpose = Purpose { search_path: "public", client_encoding, limits_window: replication == "database" };
         let connection = dial(&session.settings, purpose, |transport| async {
-            let mut connection = Self { transport, inbox: Inbox::default(), pid: 0, charset: Charset::default() };
+            let mut connection = Self { transport, buffer: ReadBuffer::default(), pid: 0, charset: Charset::default() };
             connection.log_in(&session.settings, purpose, replication).await?;
             Ok(connection)
         });
@@ -96,10 +96,10 @@ impl Connection {
 
     pub(super) async fn receive(&mut self) -> Result<Frame> {
         loop {
-            match self.inbox.take()? {
+            match self.buffer.take()? {
                 Some(frame) => return Ok(frame),
-                None => self.inbox.fill(&mut self.transport).await?,
-            };
+                None => self.buffer.fill(&mut self.transport).await?,
+            }
         }
     }
 }

@@ -3,7 +3,7 @@
 pub mod charset;
 mod connection;
 mod login;
-mod nap;
+mod pacing;
 pub mod pgoutput;
 mod query;
 mod stream;

@@ -58,7 +58,7 @@ impl LoggedIn for Connection {
 }
 
 impl Querier {
-    pub async fn beside(session: &Session, charset: Charset) -> Result<Self> {
+    pub async fn connect_like(session: &Session, charset: Charset) -> Result<Self> {
         Connection::open(session, charset, "false").await.map(Self)
     }
 

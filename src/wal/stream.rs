@@ -12,8 +12,8 @@ use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
 use super::charset::Charset;
-use super::nap::Nap;
-use super::wire::{Cursor, Inbox, POSTGRES_EPOCH, report};
+use super::pacing::Pacing;
+use super::wire::{Cursor, POSTGRES_EPOCH, ReadBuffer, report};
 use super::{Connection, pgoutput};
 use crate::model::Lsn;
 use crate::postgres::{Error, Result, ServerError, Transport};
@@ -35,38 +35,36 @@ pub struct Stream {
     pub pid: i32,
     pub charset: Charset,
     socket: ReadHalf<Transport>,
-    inbox: Inbox,
+    buffer: ReadBuffer,
     status: AbortHandle,
-    nap: Nap,
+    /// A Unix socket joins no messages, so there is nothing to gain.
+    pacing: Option<Pacing>,
 }
 
 impl Stream {
     pub(super) fn new(
-        Connection { transport, inbox, pid, charset }: Connection,
+        Connection { transport, buffer, pid, charset }: Connection,
         durable: watch::Receiver<Lsn>,
     ) -> Self {
-        let nap = Nap::new(transport.server.is_tcp());
+        let pacing = transport.server.is_tcp().then(|| Pacing::new(Instant::now()));
         let (socket, writer) = tokio::io::split(transport);
         let status = tokio::spawn(send_status(writer, durable)).abort_handle();
-        Self { pid, charset, socket, inbox, status, nap }
+        Self { pid, charset, socket, buffer, status, pacing }
     }
 
     /// Waits for more items. False if the server has answered no ping for a long time.
     pub async fn fill(&mut self) -> Result<bool> {
-        if let Some(end) = self.nap.end() {
+        if let Some(end) = self.pacing.as_mut().and_then(Pacing::pause_until) {
             tokio::time::sleep_until(end).await;
         }
-        let Ok(count) = tokio::time::timeout(SILENCE_LIMIT, self.inbox.fill(&mut self.socket)).await else {
-            return Ok(false);
-        };
-        self.nap.note_read(count?, Instant::now());
-        Ok(true)
+        let filled = tokio::time::timeout(SILENCE_LIMIT, self.buffer.fill(&mut self.socket)).await;
+        self.pacing.iter_mut().for_each(|pacing| pacing.note_read(Instant::now()));
+        Ok(filled.ok().transpose()?.is_some())
     }
 
     /// The next item that has already arrived.
     pub fn take(&mut self) -> Result<Option<Item>> {
-        while let Some(frame) = self.inbox.take()? {
-            self.nap.note_message(frame.body.len());
+        while let Some(frame) = self.buffer.take()? {
             match frame.tag {
                 b'd' => return self.unwrap_copy_data(frame.body).map(Some),
                 b'N' => return Ok(Some(Item::Warning(report(&frame.body)))),
@@ -84,8 +82,9 @@ impl Stream {
             b'w' => {
                 let (lsn, _wal_end) = (Lsn(cursor.u64()?), cursor.u64()?);
                 let sent_at = cursor.time()?;
-                if let Some(transaction) = pgoutput::begun(cursor.0) {
-                    self.nap.note_transaction(sent_at.saturating_sub(transaction.committed_at));
+                if let Some(pacing) = &mut self.pacing {
+                    let committed_at = pgoutput::begun(cursor.0).map(|transaction| transaction.committed_at);
+                    pacing.note_message(body.len(), sent_at, committed_at);
                 }
                 Ok(Item::Data(lsn, body.slice_ref(cursor.0)))
             }

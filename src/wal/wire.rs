@@ -8,8 +8,9 @@ use tokio::task::unconstrained;
 use crate::model::Micros;
 use crate::postgres::{Error, Result, ServerError};
 
-/// More than a walsender writes while its reader naps.
-pub const READ_SIZE: usize = 2 << 20;
+/// About what a walsender writes while its reader pauses.
+const READ_SIZE: usize = 1 << 20;
+const KEPT_CAPACITY: usize = 4 << 20;
 pub const POSTGRES_EPOCH: Micros = 946_684_800_000_000;
 const HEADER: usize = 5;
 
@@ -19,14 +20,14 @@ pub struct Frame {
 }
 
 #[derive(Default)]
-pub struct Inbox {
+pub struct ReadBuffer {
     buffer: BytesMut,
 }
 
-impl Inbox {
-    /// Waits for bytes, takes what has come up to about `READ_SIZE`, and returns how many.
-    pub async fn fill(&mut self, socket: &mut (impl AsyncRead + Unpin)) -> Result<usize> {
-        if self.buffer.is_empty() && self.buffer.try_reclaim(2 * READ_SIZE) {
+impl ReadBuffer {
+    /// Waits for bytes, and takes what has come, up to about `READ_SIZE`.
+    pub async fn fill(&mut self, socket: &mut (impl AsyncRead + Unpin)) -> Result<()> {
+        if self.buffer.is_empty() && self.buffer.try_reclaim(KEPT_CAPACITY) {
             // Gives back the memory that one huge row took.
             self.buffer = BytesMut::new();
         }
@@ -38,7 +39,7 @@ impl Inbox {
         }
         // TLS hands over a few records at a time. After an error, the next call fails.
         while let Some(Ok(1..)) = unconstrained(socket.read_buf(&mut self.buffer)).now_or_never() {}
-        Ok(room - socket.limit() as usize)
+        Ok(())
     }
 
     /// The next frame that has arrived whole. An error from the server is returned as one.

@@ -222,7 +222,7 @@ fn a_connector_s_json_becomes_a_configuration_that_names_every_property_and_no_p
         "column.mask.with.12.chars": "sales.orders.note", "decimal.handling.mode": "STRING", "skipped.operations": "none",
         "value.converter.schemas.enable": "false", "message.key.columns": "sales.orders:email",
         "transforms": "flat, route", "transforms.flat.type": "io.debezium.transforms.ExtractNewRecordState",
-        "transforms.flat.delete.handling.mode": "rewrite", "transforms.flat.add.fields": "op,table",
+        "transforms.flat.delete.handling.mode": "rewrite", "transforms.flat.add.fields": "op, colour,table",
         "transforms.route.type": "org.apache.kafka.connect.transforms.RegexRouter", "transforms.route.regex": "hunter2",
     });
     let file = format!("\u{feff}{:#}", json!({"name": "shop", "config": config})).replace('\n', "\r\n");
@@ -230,7 +230,10 @@ fn a_connector_s_json_becomes_a_configuration_that_names_every_property_and_no_p
     assert!(!all.contains("hunter2"), "{all}");
     let unmatched =
         "# No counterpart:\n#   message.key.columns\n#   transforms.route.regex\n#   transforms.route.type\n";
-    assert_contains(&config, &[unmatched, "#   database.password", "#   tasks.max", "Hashes will differ"]);
+    assert_contains(
+        &config,
+        &[unmatched, "#   database.password", "#   tasks.max", "Hashes will differ", "no such field: colour"],
+    );
     apply(&db, &config, &[]);
     let entities =
         r#"select name, old_row, excluded_columns, masked_columns from rowcast.entities order by name collate "C""#;

@@ -4,6 +4,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use toml::Table;
 
 use super::{Import, Problem};
+use crate::format::debezium::AddedField;
 
 const RABBITMQ: &str = "debezium.sink.rabbitmq";
 const STREAM: &str = "debezium.sink.rabbitmqstream";
@@ -112,7 +113,14 @@ impl Import {
         };
         let mode = self.properties.take_word(&name("delete.tombstone.handling.mode"))?.or(former.map(Into::into));
         options.extend(mode.map(|mode| ("unwrap.delete.tombstone.handling.mode".into(), mode.into())));
-        options.extend(self.properties.take(&name("add.fields"))?.map(|it| ("unwrap.add.fields".into(), it.into())));
+        if let Some(fields) = self.properties.take(&name("add.fields"))? {
+            let (known, unknown): (Vec<_>, Vec<_>) =
+                fields.split(',').map(str::trim).partition(|field| AddedField::parse(field, "").is_some());
+            if !unknown.is_empty() {
+                self.note(format!("Left out of add.fields, because rowcast has no such field: {}", unknown.join(", ")));
+            }
+            options.insert("unwrap.add.fields".into(), known.join(",").into());
+        }
         let prefix = self.properties.peek(&name("add.fields.prefix"))?;
         if self.properties.discard(&name("add.fields.prefix")) {
             options.insert("unwrap.add.fields.prefix".into(), prefix.unwrap_or_default().into());

@@ -1,6 +1,6 @@
 //! The scheduler's cost follows the lanes and endpoints that have work.
 
-use super::roster::VISITS;
+use super::active_set::VISITS;
 use super::simulation::{endpoint_record, event};
 use super::{Report, Scheduler};
 use crate::endpoint::Receipt;
@@ -15,11 +15,14 @@ fn turn(scheduler: &mut Scheduler, config: &Config, lanes: &[LaneId], now: Micro
     scheduler.forget_retries();
     let routed = |&lane| Routed { lane, event: event(ControlNumber(now), now), defect: None };
     scheduler.accept(Captured { events: lanes.iter().map(routed).collect(), ..Captured::default() }, now);
-    let mut sent = Vec::new();
-    scheduler.dispatch(now, |id, batch| sent.push((id, batch.len())));
-    assert!(!scheduler.nothing_in_flight());
-    for (id, count) in sent {
-        scheduler.report(id, Report::Settled(Receipt::of_all(count, Ok(()))), now, |_| {});
+    let (mut sent, mut confirmed) = (Vec::new(), 0);
+    // Among many busy endpoints, each has only its share in flight.
+    while confirmed == 0 || !scheduler.nothing_in_flight() {
+        for (id, count) in sent.drain(..) {
+            scheduler.report(id, Report::Settled(Receipt::of_all(count, Ok(()))), now, |_| confirmed += 1);
+        }
+        scheduler.dispatch(now, |id, batch| sent.push((id, batch.len())));
+        assert!(confirmed > 0 || !scheduler.nothing_in_flight());
     }
     scheduler.dispatch(now, |_, _| panic!("all was sent"));
     assert!(scheduler.has_room() && !scheduler.wants_save() && scheduler.is_past(BUSY, ControlNumber(now)));

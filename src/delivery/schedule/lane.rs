@@ -1,8 +1,9 @@
 //! One lane's events, in control-number order:
 //!
 //! ```text
-//! delivered | flight | stored | (only in the backlog) | fresh
-//!           ^ delivered_through ^ loaded_through      ^ stored_through
+//! delivered | flight | loaded | only in the backlog | fresh
+//!           ^ delivered_through
+//!                             ^ loaded_through      ^ stored_through
 //! ```
 //!
 //! Invariant: every undelivered event up to `stored_through` is in the backlog, and every later one is in
@@ -27,13 +28,14 @@ struct Entry {
 pub struct Lane {
     pub id: LaneId,
     flight: VecDeque<Entry>,
-    stored: VecDeque<Entry>,
+    loaded: VecDeque<Entry>,
     fresh: VecDeque<Entry>,
     delivered_through: ControlNumber,
     loaded_through: ControlNumber,
     stored_through: ControlNumber,
-    stored_bytes: usize,
+    loaded_bytes: usize,
     unsettled_bytes: usize,
+    /// As in `LaneRecord`, for SQL's counts.
     head_left: u32,
     head_at: Micros,
     /// The limit that last held the lane up, until it has caught up.
@@ -49,12 +51,12 @@ impl Lane {
         Self {
             id,
             flight: VecDeque::new(),
-            stored: VecDeque::new(),
+            loaded: VecDeque::new(),
             fresh: VecDeque::new(),
             delivered_through,
             loaded_through: delivered_through,
             stored_through: saved.as_ref().map(|saved| saved.settled_through).unwrap_or_default(),
-            stored_bytes: 0,
+            loaded_bytes: 0,
             unsettled_bytes: 0,
             head_left: saved.as_ref().map_or(0, |saved| saved.head_left),
             head_at: saved.as_ref().map_or(0, |saved| saved.head_at),
@@ -64,7 +66,7 @@ impl Lane {
         }
     }
 
-    /// Whether a replay has brought an event that an earlier run settled.
+    /// Whether a restart has brought an event again that an earlier run settled.
     pub fn has_settled(&self, number: ControlNumber) -> bool {
         number <= self.delivered_through.max(self.stored_through)
     }
@@ -84,7 +86,7 @@ impl Lane {
 
     /// The event to send next, unless it must be loaded first.
     pub fn next(&self) -> Option<&Arc<Event>> {
-        self.stored.front().or(self.fresh.front().filter(|_| !self.has_unloaded())).map(|entry| &entry.event)
+        self.loaded.front().or(self.fresh.front().filter(|_| !self.has_unloaded())).map(|entry| &entry.event)
     }
 
     /// The next event's number, or while that must be loaded the least that it can be.
@@ -94,7 +96,7 @@ impl Lane {
 
     pub fn send(&mut self) -> Option<Arc<Event>> {
         let event = self.next()?.clone();
-        let stored = self.stored.pop_front().inspect(|entry| self.stored_bytes -= entry.event.weight());
+        let stored = self.loaded.pop_front().inspect(|entry| self.loaded_bytes -= entry.event.weight());
         self.flight.extend(stored.or_else(|| self.fresh.pop_front()));
         if !self.has_unsent() {
             (self.held_by, self.is_behind) = (None, false);
@@ -107,17 +109,17 @@ impl Lane {
         let held_by = self.held_by;
         self.send()?;
         self.held_by = held_by;
-        self.deliver()
+        self.pop_in_flight()
     }
 
     /// Lets go of the oldest event in flight, which was confirmed or is being logged.
-    pub fn deliver(&mut self) -> Option<Arc<Event>> {
+    pub fn pop_in_flight(&mut self) -> Option<Arc<Event>> {
         let Entry { event, followers, .. } = self.flight.pop_front()?;
         if event.number > self.stored_through {
             self.unsettled_bytes -= event.weight();
         } else {
             self.head_left = followers;
-            self.head_at = self.flight.front().or(self.stored.front()).map_or(&event, |next| &next.event).committed_at;
+            self.head_at = self.flight.front().or(self.loaded.front()).map_or(&event, |next| &next.event).committed_at;
         }
         self.delivered_through = self.delivered_through.max(event.number);
         Some(event)
@@ -129,8 +131,8 @@ impl Lane {
             if entry.event.number > self.stored_through {
                 self.fresh.push_front(entry);
             } else if entry.event.number > self.delivered_through {
-                self.stored_bytes += entry.event.weight();
-                self.stored.push_front(entry);
+                self.loaded_bytes += entry.event.weight();
+                self.loaded.push_front(entry);
             }
         }
     }
@@ -151,8 +153,8 @@ impl Lane {
             _ if self.has_unloaded() => {}
             Some(first) if !keeps_in_hand => self.loaded_through = ControlNumber(first.event.number.0 - 1),
             _ => {
-                self.stored_bytes += fresh.iter().map(|entry| entry.event.weight()).sum::<usize>();
-                self.stored.extend(fresh);
+                self.loaded_bytes += fresh.iter().map(|entry| entry.event.weight()).sum::<usize>();
+                self.loaded.extend(fresh);
                 self.loaded_through = last.number;
             }
         }
@@ -162,14 +164,14 @@ impl Lane {
 
     /// Forgets the newest stored events beyond `allowance` bytes, but never the next one.
     pub fn trim(&mut self, allowance: usize) {
-        while self.stored_bytes > allowance
-            && self.stored.len() > 1
-            && let Some(entry) = self.stored.pop_back()
+        while self.loaded_bytes > allowance
+            && self.loaded.len() > 1
+            && let Some(entry) = self.loaded.pop_back()
         {
-            self.stored_bytes -= entry.event.weight();
+            self.loaded_bytes -= entry.event.weight();
             self.loaded_through = ControlNumber(entry.event.number.0 - 1);
         }
-        for queue in [&mut self.flight, &mut self.stored, &mut self.fresh] {
+        for queue in [&mut self.flight, &mut self.loaded, &mut self.fresh] {
             if queue.capacity() > 4 * queue.len() + 64 {
                 queue.shrink_to(2 * queue.len());
             }
@@ -178,7 +180,7 @@ impl Lane {
 
     /// The number to read the backlog after, if the lane is running out of events.
     pub fn wants_after(&self, allowance: usize) -> Option<ControlNumber> {
-        (self.has_unloaded() && self.stored_bytes <= allowance / 2).then_some(self.loaded_through)
+        (self.has_unloaded() && self.loaded_bytes <= allowance / 2).then_some(self.loaded_through)
     }
 
     /// Takes the next events of the backlog, less those that it has. With none, the backlog has no more.
@@ -186,15 +188,15 @@ impl Lane {
         let had = self.loaded_through;
         self.loaded_through = events.last().map_or(self.stored_through, |last| last.event.number).max(had);
         for Stored { event, followers } in events.into_iter().filter(|stored| stored.event.number > had) {
-            self.stored_bytes += event.weight();
-            self.stored.push_back(Entry { event, arrived_at: 0, followers });
+            self.loaded_bytes += event.weight();
+            self.loaded.push_back(Entry { event, arrived_at: 0, followers });
         }
     }
 
     /// Forgets the events that were taken out of the backlog.
     pub fn discard(&mut self, through: ControlNumber) {
-        let gone = self.stored.partition_point(|entry| entry.event.number <= through);
-        self.stored_bytes -= self.stored.drain(..gone).map(|entry| entry.event.weight()).sum::<usize>();
+        let gone = self.loaded.partition_point(|entry| entry.event.number <= through);
+        self.loaded_bytes -= self.loaded.drain(..gone).map(|entry| entry.event.weight()).sum::<usize>();
         self.delivered_through = self.delivered_through.max(through);
         self.loaded_through = self.loaded_through.max(through);
         self.is_behind &= self.has_unsent();
@@ -209,18 +211,18 @@ impl Lane {
     }
 
     pub fn has_unsent(&self) -> bool {
-        !self.fresh.is_empty() || !self.stored.is_empty() || self.has_unloaded()
+        !self.fresh.is_empty() || !self.loaded.is_empty() || self.has_unloaded()
     }
 
     pub fn is_waiting(&self) -> bool {
         (self.held_by.is_some() && self.has_unsent())
             || self.is_behind
-            || !self.stored.is_empty()
+            || !self.loaded.is_empty()
             || self.has_unloaded()
     }
 
-    pub fn stored_bytes(&self) -> usize {
-        self.stored_bytes
+    pub fn loaded_bytes(&self) -> usize {
+        self.loaded_bytes
     }
 
     pub fn unsettled_bytes(&self) -> usize {
@@ -245,6 +247,7 @@ impl Lane {
         };
         let saved_delivered = self.saved.as_ref().map(|saved| saved.delivered_through).unwrap_or_default();
         let is_held_anew = self.held_by != self.saved.as_ref().and_then(|saved| saved.held_by);
+        // A restart would bring settled events again; or SQL would count delivered ones, or show a wrong reason.
         let matters = record.settled_through > checkpoint || self.stored_through > saved_delivered || is_held_anew;
         (matters && self.saved.as_ref() != Some(&record)).then(|| self.saved.insert(record).clone())
     }

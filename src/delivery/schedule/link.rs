@@ -4,8 +4,10 @@ use crate::endpoint::{Fault, Health};
 use crate::model::{Destination, EndpointId, HealthRecord, Micros, Order, SECOND};
 use crate::store::EndpointRecord;
 
-/// Shared among the endpoints that are busy, down to the least.
+/// Shared among the endpoints that are busy, down to the least. Together they get half, since each has buffers too.
 const MOST_BYTES_IN_FLIGHT: usize = 4 << 20;
+const LEAST_IN_FLIGHT: usize = 256 << 10;
+/// Of the memory for stored events.
 const LEAST_SHARE: usize = 512 << 10;
 
 #[derive(Debug, Default)]
@@ -16,8 +18,8 @@ pub struct Link {
     pub is_strict: bool,
     pub coalesces: bool,
     pub bundles_transactions: bool,
-    /// How many other endpoints were busy at the last save.
-    pub rivals: usize,
+    /// How many other endpoints have been busy since the last save.
+    pub other_busy_endpoints: usize,
     /// Zero while the endpoint is paused, removed or not known yet.
     max_in_flight: usize,
     /// After a fault: starts at one and doubles, so that an endpoint that keeps failing is sent few repeats.
@@ -41,7 +43,7 @@ impl Link {
         let destination = record.map(|record| &record.destination);
         if self.destination.as_ref() != destination {
             let is_the_same_place = match (&self.destination, destination) {
-                (Some(Ok(old)), Some(Ok(new))) => old.leads_where(new),
+                (Some(Ok(old)), Some(Ok(new))) => old.has_same_target(new),
                 _ => false,
             };
             if !is_the_same_place {
@@ -65,11 +67,11 @@ impl Link {
 
     pub fn disconnected(&mut self, fault: Option<Fault>) {
         self.capacity = None;
-        // Only other events can clear the endpoint, so now and then the one in doubt is given company.
-        let wants_company =
+        // Only other events can clear the endpoint, so now and then the one in doubt is sent together with them.
+        let sends_with_others =
             std::mem::take(&mut self.is_in_doubt) && (self.doubts <= 2 || self.doubts.is_multiple_of(4));
         if fault.is_some() {
-            self.probe = (!wants_company).then_some(1);
+            self.probe = (!sends_with_others).then_some(1);
         }
         self.health.disconnected(fault);
     }
@@ -83,7 +85,7 @@ impl Link {
     }
 
     /// Whether events should go to the backlog at once. A first connection is worth waiting for.
-    pub fn is_held(&self) -> bool {
+    pub fn is_unavailable(&self) -> bool {
         self.max_in_flight == 0 || self.trouble().is_some()
     }
 
@@ -96,7 +98,7 @@ impl Link {
     }
 
     /// Connected again after a fault, but nothing has been confirmed yet.
-    pub fn is_on_probation(&self) -> bool {
+    pub fn is_half_open(&self) -> bool {
         self.capacity.is_some() && self.health.has_fault()
     }
 
@@ -106,11 +108,11 @@ impl Link {
     }
 
     pub fn has_room_for_bytes(&self) -> bool {
-        self.bytes_in_flight < self.share_of(MOST_BYTES_IN_FLIGHT)
+        self.bytes_in_flight < (MOST_BYTES_IN_FLIGHT / (1 + 2 * self.other_busy_endpoints)).max(LEAST_IN_FLIGHT)
     }
 
     pub fn share_of(&self, bytes: usize) -> usize {
-        (bytes / (1 + self.rivals)).max(LEAST_SHARE)
+        (bytes / (1 + self.other_busy_endpoints)).max(LEAST_SHARE)
     }
 
     pub fn sent(&mut self, bytes: usize, now: Micros) {
@@ -120,7 +122,7 @@ impl Link {
         self.bytes_in_flight += bytes;
     }
 
-    pub fn landed(&mut self, bytes: usize) {
+    pub fn completed(&mut self, bytes: usize) {
         self.bytes_in_flight -= bytes;
     }
 
@@ -141,7 +143,7 @@ impl Link {
     pub fn take_record(&mut self, endpoint_id: EndpointId, draining: bool) -> Option<HealthRecord> {
         if self.destination.is_none() {
             self.health.clear_fault();
-            self.health.pushback = None;
+            self.health.backpressure = None;
         }
         self.health.take_record(endpoint_id, self.events_per_second.filter(|_| draining))
     }

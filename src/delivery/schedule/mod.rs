@@ -5,9 +5,11 @@
 //! because the daemon runs one database call at a time, and a failed one ends this state for good.
 //!
 //! The scheduler is pure: it takes events, receipts, limits and a monotonic time, and says what to send, store or
-//! log. Endpoints, lanes and limit windows are kept in rosters, and a save lets go of those with nothing to do, so
+//! log. Endpoints, lanes and limit windows are kept in active sets, and a save lets go of those with nothing to do, so
 //! its cost follows the ones that have work.
 
+mod active_set;
+mod backpressure;
 #[cfg(test)]
 mod cost;
 mod endpoint;
@@ -16,18 +18,16 @@ mod lane;
 mod link;
 mod merging;
 mod messages;
-mod pushback;
 mod retries;
-mod roster;
 #[cfg(test)]
 mod simulation;
 mod window;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
+use self::active_set::ActiveSet;
 use self::endpoint::EndpointSchedule;
 pub use self::messages::{Load, Loaded, Notice, Report};
-use self::roster::Roster;
 use self::window::SavedWindows;
 use crate::model::{
     Boundary, Captured, ControlNumber, EndpointId, EntityId, Event, LaneId, Micros, Outgoing, Progress, Routed, SECOND,
@@ -45,7 +45,7 @@ const WORTH_A_SAVE: usize = 2 << 20;
 
 #[derive(Default)]
 pub struct Scheduler {
-    endpoints: Roster<EndpointId, EndpointSchedule>,
+    endpoints: ActiveSet<EndpointId, EndpointSchedule>,
     /// As last configured, to tell what has changed.
     records: Vec<EndpointRecord>,
     limits: Vec<Limit>,
@@ -60,11 +60,11 @@ pub struct Scheduler {
     notices: Vec<Notice>,
     checkpoint: Boundary,
     /// The last number of the last transaction that was read whole.
-    read_through: ControlNumber,
+    committed_through: ControlNumber,
     /// Passed by the reader, and not settled yet.
     boundaries: VecDeque<Boundary>,
     /// The first change whose documents are neither read nor stored.
-    oldest_mark: Option<ControlNumber>,
+    oldest_dirty: Option<ControlNumber>,
     /// Like the boundaries, how far backfills have got.
     progress: Vec<Progress>,
     traffic: Option<Traffic>,
@@ -80,7 +80,7 @@ impl Scheduler {
     pub fn new(checkpoint: Boundary, lanes: Vec<LaneRecord>, windows: Vec<WindowRecord>) -> Self {
         let saved_windows = windows.into_iter().map(|record| ((record.limit_id, record.endpoint_id), record)).collect();
         let mut scheduler =
-            Self { checkpoint, read_through: checkpoint.control_number, saved_windows, ..Self::default() };
+            Self { checkpoint, committed_through: checkpoint.control_number, saved_windows, ..Self::default() };
         for record in lanes {
             scheduler.endpoint(record.lane.endpoint_id).restore_lane(record);
         }
@@ -91,7 +91,7 @@ impl Scheduler {
     fn index(&mut self, id: EndpointId) -> usize {
         let index = self.endpoints.index_or_insert(id, || EndpointSchedule::new(id));
         if !self.endpoints.is_active(index) {
-            self.endpoints[index].link.rivals = self.busy;
+            self.endpoints[index].link.other_busy_endpoints = self.busy;
         }
         index
     }
@@ -177,19 +177,22 @@ impl Scheduler {
             }
         }
         for (lane, number) in captured.turns.into_iter().flat_map(|turn| turn.lanes) {
-            self.endpoint(lane.endpoint_id).hurry(lane.entity_id, number);
+            self.endpoint(lane.endpoint_id).skip_coalescing_wait(lane.entity_id, number);
         }
         self.traced.extend(captured.traced);
-        self.awaited = captured.mark.or(self.awaited);
-        self.read_through = captured.boundary.map_or(self.read_through, |boundary| boundary.control_number);
+        self.awaited = captured.wait_barrier.or(self.awaited);
+        self.committed_through = captured.boundary.map_or(self.committed_through, |boundary| boundary.control_number);
         self.boundaries.extend(captured.boundary);
         self.progress.extend(captured.chunks.into_iter().map(|chunk| chunk.progress));
     }
 
     pub fn dispatch(&mut self, now: Micros, mut send: impl FnMut(EndpointId, Vec<Outgoing>)) {
+        // A burst to many endpoints must not wait for a save to be shared out.
+        let others = self.endpoints.active().filter(|endpoint| endpoint.is_busy()).count().saturating_sub(1);
         self.endpoints.for_each_active(|endpoint| {
             let id = endpoint.id;
-            std::iter::repeat_with(|| endpoint.dispatch(self.read_through, now))
+            endpoint.link.other_busy_endpoints = endpoint.link.other_busy_endpoints.max(others);
+            std::iter::repeat_with(|| endpoint.dispatch(self.committed_through, now))
                 .take_while(|batch| !batch.is_empty())
                 .for_each(|batch| send(id, batch));
             self.notices.append(&mut endpoint.notices);
@@ -228,8 +231,8 @@ impl Scheduler {
     }
 
     /// How many events the endpoint was sent, and how many of those are no longer in flight.
-    pub fn sent_and_landed(&self, id: EndpointId) -> (usize, usize) {
-        self.endpoints.get(&id).map(EndpointSchedule::sent_and_landed).unwrap_or_default()
+    pub fn sent_and_completed(&self, id: EndpointId) -> (usize, usize) {
+        self.endpoints.get(&id).map(EndpointSchedule::sent_and_completed).unwrap_or_default()
     }
 
     /// Whether the lane holds nothing up to this number.
@@ -255,8 +258,8 @@ impl Scheduler {
     }
 
     /// Keeps the checkpoint before this change.
-    pub fn hold_checkpoint(&mut self, oldest_mark: Option<ControlNumber>) {
-        self.oldest_mark = oldest_mark;
+    pub fn hold_checkpoint(&mut self, oldest_dirty: Option<ControlNumber>) {
+        self.oldest_dirty = oldest_dirty;
     }
 
     pub fn wants_save(&self) -> bool {
@@ -268,7 +271,7 @@ impl Scheduler {
         self.save(now, |save| if save.bytes() < MOST_UNSETTLED_BYTES { now - STALL } else { Micros::MIN })
     }
 
-    /// A replay does not bring a backfill's events again, so those still in memory go to the backlog.
+    /// A restart does not bring a backfill's events again, so those still in memory go to the backlog.
     pub fn take_last_save(&mut self, now: Micros) -> Save {
         self.awaited = Some(ControlNumber::default());
         let stalled_since = if self.progress.is_empty() { now - STALL } else { now };
@@ -281,25 +284,16 @@ impl Scheduler {
         self.traced.clear();
         self.busy = self.endpoints.active().filter(|endpoint| endpoint.has_in_flight()).count();
         self.endpoints.for_each_active(|endpoint| {
-            endpoint.link.rivals = self.busy - usize::from(endpoint.has_in_flight());
+            endpoint.link.other_busy_endpoints = self.busy - usize::from(endpoint.has_in_flight());
             let stalled_since = stalled_since(&save);
             endpoint.spill(&mut save, stalled_since);
         });
-        let unsettled = self.endpoints.active().filter_map(EndpointSchedule::oldest_unsettled).min();
-        for progress in self.progress.extract_if(.., |it| unsettled.is_none_or(|oldest| it.through < oldest)) {
-            save.backfills.retain(|earlier| earlier.id != progress.id);
-            save.backfills.push(progress);
-        }
         self.stored_since += save.bytes() as i64;
-        let unsettled = unsettled.into_iter().chain(self.oldest_mark).min();
-        let settled =
-            self.boundaries.partition_point(|boundary| unsettled.is_none_or(|oldest| boundary.control_number < oldest));
-        save.checkpoint = self.boundaries.drain(..settled).next_back();
-        self.checkpoint = save.checkpoint.unwrap_or(self.checkpoint);
-        let exact = self.awaited.is_some();
-        self.awaited.take_if(|mark| *mark <= self.checkpoint.control_number);
+        self.advance_checkpoint(&mut save);
+        let flushes_windows = self.awaited.is_some();
+        self.awaited.take_if(|barrier| *barrier <= self.checkpoint.control_number);
         self.endpoints.retain_active(|endpoint| {
-            endpoint.record(&mut save, self.checkpoint.control_number, now, exact);
+            endpoint.record(&mut save, self.checkpoint.control_number, now, flushes_windows);
             if endpoint.link.shown_trouble().is_some() {
                 self.failing.insert(endpoint.id);
             } else {
@@ -308,6 +302,20 @@ impl Scheduler {
             endpoint.has_work()
         });
         save
+    }
+
+    /// To the last commit before the oldest event that is neither confirmed nor stored; and backfills likewise.
+    fn advance_checkpoint(&mut self, save: &mut Save) {
+        let unsettled = self.endpoints.active().filter_map(EndpointSchedule::oldest_unsettled).min();
+        for progress in self.progress.extract_if(.., |it| unsettled.is_none_or(|oldest| it.through < oldest)) {
+            save.backfills.retain(|earlier| earlier.id != progress.id);
+            save.backfills.push(progress);
+        }
+        let unsettled = unsettled.into_iter().chain(self.oldest_dirty).min();
+        let settled =
+            self.boundaries.partition_point(|boundary| unsettled.is_none_or(|oldest| boundary.control_number < oldest));
+        save.checkpoint = self.boundaries.drain(..settled).next_back();
+        self.checkpoint = save.checkpoint.unwrap_or(self.checkpoint);
     }
 
     /// When `dispatch` may find more to send although nothing else has happened.

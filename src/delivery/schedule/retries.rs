@@ -55,7 +55,7 @@ impl Retries {
     }
 
     /// One is no longer in flight, whatever became of it.
-    pub fn land(&mut self) {
+    pub fn complete(&mut self) {
         self.in_flight -= 1;
     }
 

@@ -20,14 +20,14 @@ const AMQP_FRAME: u8 = 0;
 pub struct Greeting(Arc<Mutex<Vec<u8>>>);
 
 #[derive(Debug)]
-pub struct Overheard {
+pub struct RecordingTransport {
     transport: Box<dyn Transport>,
     greeting: Greeting,
 }
 
 impl Greeting {
-    pub fn overhear(&self, transport: Box<dyn Transport>) -> Overheard {
-        Overheard { transport, greeting: self.clone() }
+    pub fn record(&self, transport: Box<dyn Transport>) -> RecordingTransport {
+        RecordingTransport { transport, greeting: self.clone() }
     }
 
     pub fn property(&self, name: &str) -> Option<String> {
@@ -52,7 +52,7 @@ fn open_frame(mut bytes: &[u8]) -> Option<Open> {
     }
 }
 
-impl AsyncRead for Overheard {
+impl AsyncRead for RecordingTransport {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let before = into.filled().len();
         ready!(Pin::new(&mut self.transport).poll_read(cx, into))?;
@@ -63,7 +63,7 @@ impl AsyncRead for Overheard {
     }
 }
 
-impl AsyncWrite for Overheard {
+impl AsyncWrite for RecordingTransport {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.transport).poll_write(cx, bytes)
     }

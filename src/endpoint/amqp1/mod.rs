@@ -110,7 +110,7 @@ async fn attach(server: Server, host: Host, envelope: &Envelope, secrets: &Secre
         builder = builder.sasl_profile(login(&server, secrets));
     }
     let greeting = Greeting::default();
-    let mut connection = builder.open_with_stream(greeting.overhear(transport)).await.map_err(Fault::of)?;
+    let mut connection = builder.open_with_stream(greeting.record(transport)).await.map_err(Fault::of)?;
     let mut session = Session::begin(&mut connection).await.map_err(Fault::of)?;
     let sender = Sender::builder().name(&envelope.name).source(Source::default()).target(&*envelope.address);
     let sender = sender.sender_settle_mode(SenderSettleMode::Unsettled).attach(&mut session).await;

@@ -1,7 +1,7 @@
 //! Whether a request that failed without a reason did so because of its event.
 //!
 //! Invariant: an event is blamed only while others get through. A first attempt needs a later request to succeed. A
-//! retry may have no company, so for it the last that is known of the others is enough.
+//! retry may go alone, so for it the last that is known of the others is enough.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -46,7 +46,7 @@ impl Evidence {
 
     pub fn note_accepted(&self, message: &Message) {
         self.0.send_modify(|tally| {
-            let latest_accepted = tally.latest_accepted.max(message.place.sent);
+            let latest_accepted = tally.latest_accepted.max(message.sequence.sent);
             *tally = Tally { posting: tally.posting, latest_accepted, ..Tally::default() };
         });
     }
@@ -54,7 +54,7 @@ impl Evidence {
     /// Waits until a later request has succeeded, or none is left.
     pub async fn later_one_gets_through(&self, message: &Message) -> bool {
         let mut tally = self.0.subscribe();
-        while tally.borrow_and_update().latest_accepted <= message.place.sent {
+        while tally.borrow_and_update().latest_accepted <= message.sequence.sent {
             if timeout(QUIET, tally.changed()).await.is_err() && tally.borrow().posting == 0 {
                 return false;
             }

@@ -152,7 +152,7 @@ impl Endpoint for Http {
                 refused: Mutex::default(),
                 fault: OnceLock::new(),
             };
-            Ok(Box::new(Poster { target: Arc::new(target), running: Mutex::default() }) as Box<dyn Connection>)
+            Ok(Box::new(HttpConnection { target: Arc::new(target), running: Mutex::default() }) as Box<dyn Connection>)
         }
         .boxed()
     }
@@ -300,12 +300,12 @@ fn unreachable(error: reqwest::Error) -> Fault {
     causes.last().map_or_else(|| Fault::of(&error), Fault::of)
 }
 
-struct Poster {
+struct HttpConnection {
     target: Arc<Target>,
     running: Mutex<(Order, JoinSet<()>)>,
 }
 
-impl Connection for Poster {
+impl Connection for HttpConnection {
     fn send(&self, messages: Vec<Message>) -> BoxFuture<'_, Confirms<'_>> {
         let (order, tasks) = &mut *self.running.lock().unwrap_or_else(PoisonError::into_inner);
         while tasks.try_join_next().is_some() {}

@@ -77,11 +77,12 @@ impl Endpoint for Stream {
                 Ok((wire.declare(stream, *partitions).await?, wire))
             };
             let (streams, Wire { inbox, outbox, frame_bytes, cut }) = self.server.any_host(attempt).await?;
-            let (ledger, mut reader) = (Arc::new(watch::Sender::new(Ledger::default())), JoinSet::new());
-            reader.spawn(read(inbox, ledger.clone()));
+            let (outstanding, mut reader) = (Arc::new(watch::Sender::new(Outstanding::default())), JoinSet::new());
+            reader.spawn(read(inbox, outstanding.clone()));
             let writer = Mutex::new(Writer { outbox, publishers: HashMap::new(), unnamed: 0 });
             let (identity, headers) = (self.identity.clone(), headers.clone());
-            let producer = Producer { writer, ledger, streams, identity, headers, frame_bytes, _ends: (reader, cut) };
+            let producer =
+                Producer { writer, outstanding, streams, identity, headers, frame_bytes, _ends: (reader, cut) };
             Ok(Box::new(producer) as Box<dyn Connection>)
         }
         .boxed()
@@ -100,20 +101,20 @@ fn publishing_id(message: &Message) -> u64 {
 }
 
 /// A publisher and a publishing id.
-type Ticket = (u8, u64);
+type PublishingId = (u8, u64);
 
 #[derive(Default)]
-struct Ledger {
-    unconfirmed: HashSet<Ticket, foldhash::fast::FixedState>,
+struct Outstanding {
+    unconfirmed: HashSet<PublishingId, foldhash::fast::FixedState>,
     fault: Option<Fault>,
 }
 
-async fn read(mut inbox: Inbox, ledger: Arc<watch::Sender<Ledger>>) {
+async fn read(mut inbox: Inbox, outstanding: Arc<watch::Sender<Outstanding>>) {
     let fault = loop {
         match inbox.next().await {
             Ok(Answer::Confirmed { publisher, ids }) => {
-                ledger.send_modify(|ledger| {
-                    ids.into_iter().for_each(|id| _ = ledger.unconfirmed.remove(&(publisher, id)))
+                outstanding.send_modify(|outstanding| {
+                    ids.into_iter().for_each(|id| _ = outstanding.unconfirmed.remove(&(publisher, id)))
                 });
             }
             Ok(Answer::StreamChanged) => break Fault("the stream was deleted, or lost its leader".into()),
@@ -124,7 +125,7 @@ async fn read(mut inbox: Inbox, ledger: Arc<watch::Sender<Ledger>>) {
             Err(fault) => break fault,
         }
     };
-    ledger.send_modify(|ledger| ledger.fault = Some(fault));
+    outstanding.send_modify(|outstanding| outstanding.fault = Some(fault));
 }
 
 struct Writer {
@@ -137,7 +138,7 @@ struct Writer {
 
 struct Producer {
     writer: Mutex<Writer>,
-    ledger: Arc<watch::Sender<Ledger>>,
+    outstanding: Arc<watch::Sender<Outstanding>>,
     streams: Vec<String>,
     identity: String,
     headers: Headers,
@@ -171,16 +172,16 @@ impl Producer {
         message.too_large(room, "the most that fits the broker's stream.frame_max").map_or(Ok(encoded), Err)
     }
 
-    /// Each message's ticket, or why it has none.
-    async fn publish(&self, messages: &[Message]) -> Result<Vec<Result<Ticket, String>>, Fault> {
+    /// Each message's id, or why it has none.
+    async fn publish(&self, messages: &[Message]) -> Result<Vec<Result<PublishingId, String>>, Fault> {
         let (writer, mut run) = (&mut *self.writer.lock().await, Run::default());
-        let mut tickets = Vec::with_capacity(messages.len());
+        let mut ids = Vec::with_capacity(messages.len());
         for message in messages {
             let properties = Properties::of_message(message);
             let encoded = match self.encode(message, &properties) {
                 Ok(encoded) => encoded,
                 Err(cause) => {
-                    tickets.push(Err(cause));
+                    ids.push(Err(cause));
                     continue;
                 }
             };
@@ -198,10 +199,10 @@ impl Producer {
             let id = if message.lane.is_some() { publishing_id(message) } else { writer.unnamed };
             run.messages.push(PublishedMessage::new(id, encoded, None));
             run.bytes += bytes;
-            tickets.push(Ok((publisher, id)));
+            ids.push(Ok((publisher, id)));
         }
         self.finish(run, writer)?;
-        writer.outbox.flush().await.map(|()| tickets)
+        writer.outbox.flush().await.map(|()| ids)
     }
 
     fn partition(&self, properties: &Properties<'_>) -> usize {
@@ -214,8 +215,8 @@ impl Producer {
 
     fn finish(&self, run: Run, writer: &mut Writer) -> Result<(), Fault> {
         let Some((_, publisher)) = run.route else { return Ok(()) };
-        self.ledger.send_if_modified(|ledger| {
-            ledger.unconfirmed.extend(run.messages.iter().map(|message| (publisher, message.publishing_id())));
+        self.outstanding.send_if_modified(|outstanding| {
+            outstanding.unconfirmed.extend(run.messages.iter().map(|message| (publisher, message.publishing_id())));
             false
         });
         writer.outbox.push(PublishCommand::new(publisher, run.messages, 1))
@@ -228,7 +229,7 @@ impl Producer {
         }
         if writer.publishers.len() > u8::MAX.into() {
             writer.outbox.flush().await?;
-            self.until(|ledger| ledger.unconfirmed.is_empty()).await?;
+            self.until(|outstanding| outstanding.unconfirmed.is_empty()).await?;
             writer.publishers.drain().try_for_each(|(_, id)| writer.outbox.push(DeletePublisherCommand::new(0, id)))?;
         }
         let (publisher, name) =
@@ -238,25 +239,23 @@ impl Producer {
         Ok(publisher)
     }
 
-    async fn until(&self, mut holds: impl FnMut(&Ledger) -> bool) -> Result<(), Fault> {
-        let (mut changes, mut held) = (self.ledger.subscribe(), false);
-        let ledger = changes.wait_for(|ledger| {
-            held = holds(ledger);
-            held || ledger.fault.is_some()
+    async fn until(&self, mut holds: impl FnMut(&Outstanding) -> bool) -> Result<(), Fault> {
+        let (mut changes, mut held) = (self.outstanding.subscribe(), false);
+        let outstanding = changes.wait_for(|outstanding| {
+            held = holds(outstanding);
+            held || outstanding.fault.is_some()
         });
-        let fault = ledger.await.map_err(Fault::of)?.fault.clone();
+        let fault = outstanding.await.map_err(Fault::of)?.fault.clone();
         fault.filter(|_| !held).map_or(Ok(()), Err)
     }
 
-    async fn receipt(&self, tickets: Vec<Result<Ticket, String>>) -> Receipt {
-        let (mut tickets, mut receipt) = (tickets.into_iter().peekable(), Receipt::default());
-        let settled = self.until(|ledger| {
-            while let Some(ticket) =
-                tickets.next_if(|ticket| !ticket.as_ref().is_ok_and(|it| ledger.unconfirmed.contains(it)))
-            {
-                receipt.push(ticket.map_or_else(Outcome::Refused, |_| Outcome::Accepted));
+    async fn receipt(&self, ids: Vec<Result<PublishingId, String>>) -> Receipt {
+        let (mut ids, mut receipt) = (ids.into_iter().peekable(), Receipt::default());
+        let settled = self.until(|outstanding| {
+            while let Some(id) = ids.next_if(|id| !id.as_ref().is_ok_and(|it| outstanding.unconfirmed.contains(it))) {
+                receipt.push(id.map_or_else(Outcome::Refused, |_| Outcome::Accepted));
             }
-            tickets.peek().is_none()
+            ids.peek().is_none()
         });
         Receipt { fault: settled.await.err(), ..receipt }
     }
@@ -276,7 +275,7 @@ impl Connection for Producer {
     fn send(&self, messages: Vec<Message>) -> BoxFuture<'_, Confirms<'_>> {
         async move {
             match self.publish(&messages).await {
-                Ok(tickets) => self.receipt(tickets).boxed(),
+                Ok(ids) => self.receipt(ids).boxed(),
                 Err(fault) => async { Receipt::of_all(0, Err(fault)) }.boxed(),
             }
         }

@@ -13,7 +13,8 @@ use std::sync::Arc;
 
 pub use self::options::Options;
 use self::options::UnwrappedDeletes;
-use self::source::{AddedField, Source};
+pub use self::source::AddedField;
+use self::source::Source;
 use self::table::{Side, Table};
 use super::{Layouts, text};
 use crate::model::{EntityId, Event, Kind, Micros, Part};

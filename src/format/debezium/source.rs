@@ -73,7 +73,9 @@ impl AddedField {
         let (path, name) =
             text.split_once(':').map_or((text, text.replace('.', "_")), |(path, name)| (path, name.into()));
         let own = ENVELOPE.iter().find(|member| member.0 == path).map(|member| ("", member));
-        let in_source = || SOURCE.iter().find(|member| member.0 == path.trim_start_matches("source."));
+        // rowcast does not read origins.
+        let known = SOURCE.iter().filter(|member| !member.0.starts_with("origin"));
+        let in_source = || known.clone().find(|member| member.0 == path.trim_start_matches("source."));
         let (parent, (member, kind, _)) = own.or_else(|| Some(("/source", in_source()?)))?;
         let name_json = Value::from(format!("{prefix}{name}")).to_string();
         let schema = format!(r#"{{"type":"{kind}","optional":true,"field":{name_json}}}"#);

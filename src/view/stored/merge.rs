@@ -59,7 +59,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::format::tests::event;
+    use crate::model::tests::event;
 
     fn change(word: &str, mut fields: Value) -> Event {
         fields["event"] = format!("s.t.{word}").into();

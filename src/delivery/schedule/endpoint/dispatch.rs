@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::{EndpointSchedule, Sent};
 use crate::delivery::schedule::held_keys::Hold;
 use crate::endpoint::BUNDLE_BYTES;
-use crate::model::{ControlNumber, Event, Micros, Outgoing, Place};
+use crate::model::{ControlNumber, Event, Micros, Outgoing, Sequence};
 use crate::store::{Origin, RequestKind};
 
 /// Enough for lapin to write in large pieces, and few enough to keep several batches in flight.
@@ -23,9 +23,9 @@ enum Next {
 }
 
 impl EndpointSchedule {
-    /// The next batch to send; empty if nothing can go now. Transactions up to `read_through` have been read whole.
-    pub fn dispatch(&mut self, read_through: ControlNumber, now: Micros) -> Vec<Outgoing> {
-        self.brought_through = self.brought_through.max(read_through);
+    /// The next batch to send; empty if nothing can go now. Transactions up to `committed_through` have been read whole.
+    pub fn dispatch(&mut self, committed_through: ControlNumber, now: Micros) -> Vec<Outgoing> {
+        self.received_through = self.received_through.max(committed_through);
         self.feed_merges();
         if !self.link.is_open() {
             return Vec::new();
@@ -37,7 +37,7 @@ impl EndpointSchedule {
         let mut batch = std::mem::take(&mut self.open_bundle);
         let (room, mut bundle_start) = (self.room(self.flight.len() - batch.len()).min(BATCH), 0);
         loop {
-            if !self.finish_bundle(&mut batch, bundle_start, read_through, now) {
+            if !self.finish_bundle(&mut batch, bundle_start, committed_through, now) {
                 self.open_bundle = batch.split_off(bundle_start);
                 break;
             }
@@ -53,7 +53,7 @@ impl EndpointSchedule {
             };
             batch.push(event);
         }
-        if self.link.is_on_probation() && self.flight.is_empty() && self.wanted_load(now).is_none() {
+        if self.link.is_half_open() && self.flight.is_empty() && self.wanted_load(now).is_none() {
             self.clear_fault();
         }
         batch
@@ -72,7 +72,7 @@ impl EndpointSchedule {
         &mut self,
         batch: &mut Vec<Outgoing>,
         start: usize,
-        read_through: ControlNumber,
+        committed_through: ControlNumber,
         now: Micros,
     ) -> bool {
         if !self.link.bundles_transactions || self.singles > 0 {
@@ -84,10 +84,10 @@ impl EndpointSchedule {
             let index = match self.next(now) {
                 Next::Lane(index) => index,
                 Next::Unloaded => return false,
-                Next::Nothing => return last.event.number <= read_through,
+                Next::Nothing => return last.event.number <= committed_through,
             };
             let belongs = |next: &&Arc<Event>| next.transaction() == last.event.transaction();
-            let Some(next) = self.members[index].lane.next().filter(belongs) else { break };
+            let Some(next) = self.lanes[index].lane.next().filter(belongs) else { break };
             bytes += size(next);
             if bytes > BUNDLE_BYTES {
                 break;
@@ -100,9 +100,9 @@ impl EndpointSchedule {
     fn take_first_attempt(&mut self, now: Micros) -> Option<Outgoing> {
         let Next::Lane(index) = self.next(now) else { return None };
         self.ready.pop();
-        let member = &mut self.members[index];
-        let event = member.lane.send()?;
-        let hold = member.held.of(&event);
+        let state = &mut self.lanes[index];
+        let event = state.lane.send()?;
+        let hold = state.held_keys.of(&event);
         self.reschedule(index);
         Some(self.send(index, event, None, hold, now))
     }
@@ -110,7 +110,7 @@ impl EndpointSchedule {
     /// The lane whose event goes next, which is left at the top of `ready`.
     fn next(&mut self, now: Micros) -> Next {
         while let Some(&Reverse((number, index))) = self.ready.peek() {
-            let lane = &self.members[index].lane;
+            let lane = &self.lanes[index].lane;
             if !lane.has_unsent() || number != lane.next_number() || !(lane.is_behind || lane.next().is_some()) {
                 self.ready.pop();
                 self.reschedule(index);
@@ -123,9 +123,9 @@ impl EndpointSchedule {
                 self.ready.pop();
                 self.blocked.push(index);
             } else {
-                let is_oldest = self.members[index].lane.next().is_some() && self.horizon.is_none_or(|it| number < it);
+                let is_oldest = self.lanes[index].lane.next().is_some() && self.horizon.is_none_or(|it| number < it);
                 // Without storage nothing more is read.
-                let is_reached = number <= self.brought_through || self.lacks_storage;
+                let is_reached = number <= self.received_through || self.lacks_storage;
                 return if is_oldest && is_reached { Next::Lane(index) } else { Next::Unloaded };
             }
         }
@@ -136,35 +136,35 @@ impl EndpointSchedule {
         if self.is_retrying && self.link.is_strict {
             return Some(Micros::MAX);
         }
-        let member = &mut self.members[index];
-        let next = member.lane.next();
-        let is_draining = next.and_then(|next| member.held.of(next)) == Some(Hold::Draining);
+        let state = &mut self.lanes[index];
+        let next = state.lane.next();
+        let is_draining = next.and_then(|next| state.held_keys.of(next)) == Some(Hold::Draining);
         // It goes to be merged; or merged events from before coalescing was turned off go first.
         let waits_for_merges =
-            (self.link.coalesces || !member.merging.is_empty()) && next.is_none_or(|it| it.is_coalesced());
+            (self.link.coalesces || !state.merging.is_empty()) && next.is_none_or(|it| it.is_coalesced());
         if is_draining || waits_for_merges {
-            member.lane.is_behind = true;
+            state.lane.is_behind = true;
             return Some(Micros::MAX);
         }
         self.obstacle(index, true, now)
     }
 
     /// When to ask again, if a pause, a full queue or a limit holds up the lane and its retries.
-    fn obstacle(&mut self, index: usize, marks_lane: bool, now: Micros) -> Option<Micros> {
-        let member = &mut self.members[index];
-        let pushed_back = member.pushback.as_ref().and_then(|it| it.full_until(member.in_flight, now));
-        if let Some(until) = pushed_back.or(member.is_paused.then_some(Micros::MAX)) {
-            member.lane.is_behind |= marks_lane;
+    fn obstacle(&mut self, index: usize, is_first_attempt: bool, now: Micros) -> Option<Micros> {
+        let state = &mut self.lanes[index];
+        let queue_full_until = state.backpressure.as_ref().and_then(|it| it.full_until(state.in_flight, now));
+        if let Some(until) = queue_full_until.or(state.is_paused.then_some(Micros::MAX)) {
+            state.lane.is_behind |= is_first_attempt;
             return Some(until);
         }
         let (window, until) =
-            member.windows.iter().find_map(|&window| Some((window, self.windows[window].full_until(now)?)))?;
+            state.windows.iter().find_map(|&window| Some((window, self.windows[window].full_until(now)?)))?;
         let limit = &self.windows[window].limit;
-        if marks_lane || member.retries.next_is_merged() {
-            member.lane.held_by = Some(limit.id);
+        if is_first_attempt || state.retries.next_is_merged() {
+            state.lane.held_by = Some(limit.id);
         }
-        member.lane.is_behind |= marks_lane && limit.entity_id.is_some();
-        self.is_backed_up |= marks_lane && limit.entity_id.is_none();
+        state.lane.is_behind |= is_first_attempt && limit.entity_id.is_some();
+        self.is_backed_up |= is_first_attempt && limit.entity_id.is_none();
         Some(until)
     }
 
@@ -177,20 +177,20 @@ impl EndpointSchedule {
         for _ in 0..self.retry_turns.len() {
             let index = self.retry_turns.pop_front()?;
             let obstacle = self.obstacle(index, false, now);
-            let member = &mut self.members[index];
-            if !member.held.is_empty() && member.retries.next_is_merged_truncate() {
+            let state = &mut self.lanes[index];
+            if !state.held_keys.is_empty() && state.retries.next_is_merged_truncate() {
                 // It follows the retries of all keys, which can be loaded only once it is out of the way.
-                member.retries.forget_queued();
-                member.retries.due = false;
+                state.retries.forget_queued();
+                state.retries.due = false;
             }
-            let retry = if obstacle.is_none() { member.retries.send() } else { None };
-            member.retries.scheduled = !member.retries.is_empty();
-            self.retry_turns.extend(member.retries.scheduled.then_some(index));
+            let retry = if obstacle.is_none() { state.retries.send() } else { None };
+            state.retries.scheduled = !state.retries.is_empty();
+            self.retry_turns.extend(state.retries.scheduled.then_some(index));
             if let Some((origin, event)) = retry {
                 let hold = match origin {
                     Origin::ErrorLog(_) => None,
-                    Origin::Request(_, RequestKind::PutAside) => member.held.of_loaded(&event),
-                    Origin::Request(..) => member.held.of_retried(&event),
+                    Origin::Request(_, RequestKind::PutAside) => state.held_keys.of_loaded(&event),
+                    Origin::Request(..) => state.held_keys.of_retried(&event),
                 };
                 return Some(self.send(index, event, Some(origin), hold, now));
             }
@@ -208,23 +208,23 @@ impl EndpointSchedule {
         hold: Option<Hold>,
         now: Micros,
     ) -> Outgoing {
-        let member = &mut self.members[index];
+        let state = &mut self.lanes[index];
         let behind = if let Some(Hold::Behind(root)) = hold { Some(root) } else { None };
-        member.in_flight += 1;
+        state.in_flight += 1;
         match behind {
             Some(root) => {
-                member.aside_in_flight += 1;
-                member.held.note_put_aside(&event, root);
+                state.aside_in_flight += 1;
+                state.held_keys.note_put_aside(&event, root);
             }
-            None => member.windows.iter().for_each(|&window| self.windows[window].send()),
+            None => state.windows.iter().for_each(|&window| self.windows[window].send()),
         }
-        let (entity_id, is_retry) = (member.lane.id.entity_id, origin.is_some());
+        let (entity_id, is_retry) = (state.lane.id.entity_id, origin.is_some());
         let goes_alone = !matches!(origin, None | Some(Origin::Request(_, RequestKind::Merged { .. })));
-        let place = Place { sent: self.landed + self.flight.len(), landed: self.landed };
+        let sequence = Sequence { sent: self.completed + self.flight.len(), completed: self.completed };
         let retry = origin.map(|origin| Box::new((origin, event.clone())));
         self.flight.push_back(Sent { lane: index, retry, behind, is_counted: behind.is_none(), bytes: event.weight() });
         self.link.sent(event.weight(), now);
-        Outgoing { event, entity_id, is_retry, goes_alone, place, withheld: behind.map(|_| Box::default()) }
+        Outgoing { event, entity_id, is_retry, goes_alone, sequence, withheld: behind.map(|_| Box::default()) }
     }
 
     /// When a limit next makes room for a lane that could use it.

@@ -3,7 +3,7 @@
 //! The lanes that are in step read together, whole batches in the order of their first numbers. A batch holds only
 //! what was in memory at one time, so however many lanes there are, few batches reach across any one number.
 
-use super::{EndpointSchedule, LOADED_BYTES, LOADED_BYTES_PER_LANE, Member};
+use super::{EndpointSchedule, LOADED_BYTES, LOADED_BYTES_PER_LANE, LaneState};
 use crate::delivery::schedule::Load;
 use crate::model::{ControlNumber, EntityId, Micros};
 use crate::store::{BatchesWanted, LoadedBatch, Resends, ResendsWanted, Stored};
@@ -18,40 +18,40 @@ impl EndpointSchedule {
             return None;
         }
         let allowance = self.lane_allowance();
-        let of_lanes = self.members.active().filter_map(|member| self.wanted_by(member, allowance, now));
+        let of_lanes = self.lanes.active().filter_map(|state| self.wanted_by(state, allowance, now));
         of_lanes.chain(self.wanted_in_step()).min_by_key(|(in_hand, _)| *in_hand)
     }
 
-    fn wanted_by(&self, member: &Member, allowance: usize, now: Micros) -> Option<(usize, Load)> {
-        let (lane, most_bytes) = (member.lane.id, allowance / 2);
-        if member.retries.wants_load() && self.link.is_open() && !member.is_paused {
+    fn wanted_by(&self, state: &LaneState, allowance: usize, now: Micros) -> Option<(usize, Load)> {
+        let (lane, most_bytes) = (state.lane.id, allowance / 2);
+        if state.retries.wants_load() && self.link.is_open() && !state.is_paused {
             // What is loaded takes no more changes, so under a limit it would grow stale.
-            let room = member.windows.iter().map(|&window| self.windows[window].room(now)).min();
-            let (most_merged, due_through) = (room.unwrap_or(u64::MAX).max(1), member.merging.due_through);
+            let room = state.windows.iter().map(|&window| self.windows[window].room(now)).min();
+            let (most_merged, due_through) = (room.unwrap_or(u64::MAX).max(1), state.merging.due_through);
             return Some((0, Load::Retries(ResendsWanted { lane, most_bytes, most_merged, due_through })));
         }
-        let is_wanted = self.link.is_open() || member.lane.next().is_none();
+        let is_wanted = self.link.is_open() || state.lane.next().is_none();
         // Merged events take more storage than batches do. Without any left, the next are merged once the last have gone.
-        let has_storage = !self.lacks_storage || member.merging.is_empty();
+        let has_storage = !self.lacks_storage || state.merging.is_empty();
         let has_room = !self.link.coalesces || self.bytes_to_save < MERGED_BYTES && has_storage;
-        let after = member.lane.wants_after(allowance).filter(|_| member.lane.is_behind && is_wanted && has_room)?;
-        Some((member.lane.stored_bytes(), Load::Lane { lane, after, most_bytes }))
+        let after = state.lane.wants_after(allowance).filter(|_| state.lane.is_behind && is_wanted && has_room)?;
+        Some((state.lane.loaded_bytes(), Load::Lane { lane, after, most_bytes }))
     }
 
     fn wanted_in_step(&self) -> Option<(usize, Load)> {
         let from = self.horizon.filter(|_| self.link.is_open())?;
-        let can_go_on = self.in_step().any(|member| member.lane.next().is_some_and(|next| next.number < from));
-        let in_hand = if can_go_on { self.in_step().map(|member| member.lane.stored_bytes()).sum() } else { 0 };
+        let can_go_on = self.in_step().any(|state| state.lane.next().is_some_and(|next| next.number < from));
+        let in_hand = if can_go_on { self.in_step().map(|state| state.lane.loaded_bytes()).sum() } else { 0 };
         let allowance = self.allowance();
         (in_hand <= allowance / 2).then(|| {
-            let behind = self.members.active().filter(|member| member.lane.is_behind);
-            let except = behind.map(|member| member.lane.id.entity_id).collect();
+            let behind = self.lanes.active().filter(|state| state.lane.is_behind);
+            let except = behind.map(|state| state.lane.id.entity_id).collect();
             (in_hand, Load::Batches(BatchesWanted { endpoint_id: self.id, from, except, most_bytes: allowance / 3 }))
         })
     }
 
-    pub(super) fn in_step(&self) -> impl Iterator<Item = &Member> {
-        self.members.active().filter(|member| !member.lane.is_behind)
+    pub(super) fn in_step(&self) -> impl Iterator<Item = &LaneState> {
+        self.lanes.active().filter(|state| !state.lane.is_behind)
     }
 
     /// For all the lanes that are in step.
@@ -61,7 +61,7 @@ impl EndpointSchedule {
 
     /// For each that is behind, or has retries.
     pub(super) fn lane_allowance(&self) -> usize {
-        let loading = self.members.active().filter(|member| member.lane.is_behind || member.retries.has_work()).count();
+        let loading = self.lanes.active().filter(|state| state.lane.is_behind || state.retries.has_work()).count();
         (self.link.share_of(LOADED_BYTES) / loading.max(1)).min(LOADED_BYTES_PER_LANE)
     }
 
@@ -79,18 +79,18 @@ impl EndpointSchedule {
 
     pub fn load_lane(&mut self, entity_id: EntityId, events: Vec<Stored>) {
         let index = self.index(entity_id);
-        self.members[index].lane.load(events);
+        self.lanes[index].lane.load(events);
         self.schedule(index);
         self.unblock();
     }
 
     pub fn load_retries(&mut self, entity_id: EntityId, resends: Resends) {
         let index = self.index(entity_id);
-        let member = &mut self.members[index];
-        member.merging.note_loaded(&resends);
-        member.held.note_loaded();
-        member.retries.load(resends);
-        if !std::mem::replace(&mut member.retries.scheduled, true) {
+        let state = &mut self.lanes[index];
+        state.merging.note_loaded(&resends);
+        state.held_keys.note_loaded();
+        state.retries.load(resends);
+        if !std::mem::replace(&mut state.retries.scheduled, true) {
             self.retry_turns.push_back(index);
         }
         self.unblock();

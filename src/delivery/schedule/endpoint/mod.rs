@@ -2,7 +2,7 @@
 //!
 //! Invariant: a lane with unsent events is in `ready` or `blocked`, under a number that is no higher than its next
 //! event's; or it is in step, and its next event is in the backlog at or above `horizon`. So the lowest number in `ready`,
-//! if it is below the horizon, is the oldest event that may go.
+//! if it is below the horizon, is the oldest event that may go. A lane is *in step* unless it `is_behind`.
 
 mod dispatch;
 mod loading;
@@ -14,27 +14,27 @@ use std::collections::{BinaryHeap, HashMap, VecDeque};
 use std::sync::Arc;
 
 use super::Notice;
+use super::active_set::ActiveSet;
+use super::backpressure::Backpressure;
 use super::held_keys::HeldKeys;
 use super::lane::Lane;
 use super::link::Link;
 use super::merging::Merging;
-use super::pushback::Pushback;
 use super::retries::Retries;
-use super::roster::Roster;
 use super::window::{SavedWindows, Window};
 use crate::model::{ControlNumber, EndpointId, EntityId, Event, KeyHash, LaneId, LimitId, Micros, Outgoing};
-use crate::store::{Failure, HeldKey, LaneRecord, Limit, Origin, RequestProgress, Retried, Why};
+use crate::store::{Failure, FailureReason, HeldKey, LaneRecord, Limit, Origin, RequestProgress, Retried};
 
-struct Member {
+struct LaneState {
     lane: Lane,
     /// Indexes of the windows that count this lane's events.
     windows: Vec<usize>,
     scheduled: bool,
     retries: Retries,
-    held: HeldKeys,
+    held_keys: HeldKeys,
     merging: Merging,
     is_paused: bool,
-    pushback: Option<Pushback>,
+    backpressure: Option<Backpressure>,
     /// Of all kinds, and those among them that are only being put aside.
     in_flight: usize,
     aside_in_flight: usize,
@@ -60,13 +60,13 @@ struct Sent {
 pub struct EndpointSchedule {
     pub id: EndpointId,
     pub link: Link,
-    members: Roster<EntityId, Member>,
-    windows: Roster<LimitId, Window>,
+    lanes: ActiveSet<EntityId, LaneState>,
+    windows: ActiveSet<LimitId, Window>,
     ready: BinaryHeap<Reverse<(ControlNumber, usize)>>,
     /// Every batch that the lanes in step have yet to load starts at or above this. `None` if they have none.
     horizon: Option<ControlNumber>,
     /// The stream has brought all of its events up to here. After a restart the backlog may hold later ones, which wait.
-    brought_through: ControlNumber,
+    received_through: ControlNumber,
     /// Lanes that cannot go before `blocked_until`, unless something else changes.
     blocked: Vec<usize>,
     blocked_until: Micros,
@@ -86,7 +86,7 @@ pub struct EndpointSchedule {
     retried: Vec<Retried>,
     requests: Vec<RequestProgress>,
     /// How many events have left `flight`.
-    landed: usize,
+    completed: usize,
     pub notices: Vec<Notice>,
     pub lacks_storage: bool,
     /// Memory held by events that are neither delivered nor stored, and the part that only a save can free.
@@ -101,31 +101,31 @@ impl EndpointSchedule {
 
     pub fn restore_lane(&mut self, saved: LaneRecord) {
         let index = self.index(saved.lane.entity_id);
-        self.members[index].lane = Lane::new(saved.lane, Some(saved));
-        if self.members[index].lane.has_unloaded() {
+        self.lanes[index].lane = Lane::new(saved.lane, Some(saved));
+        if self.lanes[index].lane.has_unloaded() {
             (self.horizon, self.is_backed_up) = (Some(ControlNumber::default()), true);
         }
     }
 
     /// Whether the lane holds nothing up to this number.
     pub fn is_past(&self, entity_id: EntityId, number: ControlNumber) -> bool {
-        self.members.get(&entity_id).is_none_or(|it| it.lane.is_past(number) && it.merging.is_past(number))
+        self.lanes.get(&entity_id).is_none_or(|it| it.lane.is_past(number) && it.merging.is_past(number))
     }
 
     pub fn may_hold(&self, entity_id: EntityId, number: ControlNumber) -> bool {
-        !self.is_past(entity_id, number) || self.members.get(&entity_id).is_some_and(|it| it.retries.has_work())
+        !self.is_past(entity_id, number) || self.lanes.get(&entity_id).is_some_and(|it| it.retries.has_work())
     }
 
     fn index(&mut self, entity_id: EntityId) -> usize {
-        self.members.index_or_insert(entity_id, || Member {
+        self.lanes.index_or_insert(entity_id, || LaneState {
             lane: Lane::new(LaneId { endpoint_id: self.id, entity_id }, None),
             windows: windows_of(entity_id, &self.windows),
             scheduled: false,
             retries: Retries::default(),
-            held: HeldKeys::default(),
+            held_keys: HeldKeys::default(),
             merging: Merging::default(),
             is_paused: false,
-            pushback: None,
+            backpressure: None,
             in_flight: 0,
             aside_in_flight: 0,
         })
@@ -146,32 +146,32 @@ impl EndpointSchedule {
             (window.limit, window.in_flight) = (limit.clone(), 0);
             self.windows.index_or_insert(limit.id, || window);
         }
-        for index in self.members.all_indexes() {
-            let member = &mut self.members[index];
-            member.windows = windows_of(member.lane.id.entity_id, &self.windows);
-            member.lane.held_by = None;
+        for index in self.lanes.all_indexes() {
+            let state = &mut self.lanes[index];
+            state.windows = windows_of(state.lane.id.entity_id, &self.windows);
+            state.lane.held_by = None;
         }
         for sent in self.flight.iter().filter(|sent| sent.is_counted) {
-            self.members[sent.lane].windows.iter().for_each(|&window| self.windows[window].send());
+            self.lanes[sent.lane].windows.iter().for_each(|&window| self.windows[window].send());
         }
         self.unblock();
     }
 
     pub fn accept(&mut self, entity_id: EntityId, event: Arc<Event>, defect: Option<&str>, now: Micros) {
         let index = self.index(entity_id);
-        let lane = &mut self.members[index].lane;
+        let lane = &mut self.lanes[index].lane;
         if defect.is_none() {
-            self.brought_through = event.number;
+            self.received_through = event.number;
         }
         if lane.has_settled(event.number) {
             return;
         }
         if let Some(cause) = defect {
             let lane = lane.id;
-            return self.log(Failure { lane, event, why: Why::Unfit(cause.into()) });
+            return self.log(Failure { lane, event, reason: FailureReason::Unfit(cause.into()) });
         }
         self.unsettled_bytes += event.weight();
-        if lane.is_waiting() || self.is_backed_up || self.link.is_held() {
+        if lane.is_waiting() || self.is_backed_up || self.link.is_unavailable() {
             self.bytes_to_save += event.weight();
         }
         lane.push(event, now);
@@ -185,7 +185,7 @@ impl EndpointSchedule {
     }
 
     fn schedule(&mut self, index: usize) {
-        let Member { lane, scheduled, .. } = &mut self.members[index];
+        let LaneState { lane, scheduled, .. } = &mut self.lanes[index];
         if !*scheduled && lane.has_unsent() && (lane.is_behind || lane.next().is_some()) {
             *scheduled = true;
             self.ready.push(Reverse((lane.next_number(), index)));
@@ -193,15 +193,15 @@ impl EndpointSchedule {
     }
 
     fn reschedule(&mut self, index: usize) {
-        self.members[index].scheduled = false;
+        self.lanes[index].scheduled = false;
         self.schedule(index);
     }
 
     /// For when a lane's next event is an earlier one again.
     fn reschedule_all(&mut self) {
         let ready = std::mem::take(&mut self.ready).into_iter().map(|Reverse((_, index))| index);
-        ready.chain(std::mem::take(&mut self.blocked)).for_each(|index| self.members[index].scheduled = false);
-        for index in self.members.active_indexes().to_vec() {
+        ready.chain(std::mem::take(&mut self.blocked)).for_each(|index| self.lanes[index].scheduled = false);
+        for index in self.lanes.active_indexes().to_vec() {
             self.reschedule(index);
         }
     }
@@ -213,37 +213,37 @@ impl EndpointSchedule {
 
     pub fn discard(&mut self, entity_id: EntityId, through: ControlNumber) {
         let index = self.index(entity_id);
-        self.members[index].lane.discard(through);
+        self.lanes[index].lane.discard(through);
         self.schedule(index);
         self.unblock();
     }
 
     /// More is read only once the events up to this number have gone, so they do not wait to be merged.
-    pub fn hurry(&mut self, entity_id: EntityId, number: ControlNumber) {
+    pub fn skip_coalescing_wait(&mut self, entity_id: EntityId, number: ControlNumber) {
         if self.link.coalesces {
             let index = self.index(entity_id);
-            let Member { merging, retries, .. } = &mut self.members[index];
+            let LaneState { merging, retries, .. } = &mut self.lanes[index];
             (merging.due_through, retries.due) = (merging.due_through.max(number), true);
         }
     }
 
     pub fn note_retries_due(&mut self, entity_id: EntityId) {
         let index = self.index(entity_id);
-        self.members[index].retries.due = true;
+        self.lanes[index].retries.due = true;
     }
 
     /// Until the configuration says otherwise, the store has nothing that holds a lane or the endpoint.
     pub fn forget_holds(&mut self) {
         self.is_retrying = self.link.is_strict && self.has_unsaved_refusal();
-        self.members.for_each_active(|member| {
-            (member.is_paused, member.merging.has_stored) = (false, false);
-            member.held.replace(&[]);
+        self.lanes.for_each_active(|state| {
+            (state.is_paused, state.merging.has_stored) = (false, false);
+            state.held_keys.replace(&[]);
         });
         self.unblock();
     }
 
     fn has_unsaved_refusal(&self) -> bool {
-        self.failures.iter().any(|failure| matches!(failure.why, Why::Refused(_)))
+        self.failures.iter().any(|failure| matches!(failure.reason, FailureReason::Refused(_)))
     }
 
     pub fn note_retrying(&mut self) {
@@ -252,44 +252,49 @@ impl EndpointSchedule {
 
     pub fn pause_lane(&mut self, entity_id: EntityId) {
         let index = self.index(entity_id);
-        self.members[index].is_paused = true;
+        self.lanes[index].is_paused = true;
     }
 
     pub fn note_merged(&mut self, entity_id: EntityId) {
         let index = self.index(entity_id);
-        self.members[index].merging.has_stored = true;
+        self.lanes[index].merging.has_stored = true;
     }
 
     pub fn hold_keys(&mut self, entity_id: EntityId, keys: &[HeldKey]) {
         let index = self.index(entity_id);
-        self.members[index].held.replace(keys);
+        self.lanes[index].held_keys.replace(keys);
         self.unblock();
     }
 
     /// Drops the retries not yet sent, which may have been discarded or redirected since they were loaded.
     pub fn forget_retries(&mut self) {
-        self.members.for_each_active(|member| member.retries.forget_queued());
+        self.lanes.for_each_active(|state| state.retries.forget_queued());
     }
 
     /// How many events it has sent, and how many of those are no longer in flight.
-    pub fn sent_and_landed(&self) -> (usize, usize) {
-        (self.landed + self.flight.len(), self.landed)
+    pub fn sent_and_completed(&self) -> (usize, usize) {
+        (self.completed + self.flight.len(), self.completed)
     }
 
     pub fn has_in_flight(&self) -> bool {
         self.flight.len() > self.open_bundle.len()
     }
 
-    /// Asked after a save. A held endpoint has then stored everything, and can only wait to be told something.
+    /// Whether it has events in flight, or is about to.
+    pub fn is_busy(&self) -> bool {
+        self.has_in_flight() || (self.unsettled_bytes > 0 && !self.link.is_unavailable())
+    }
+
+    /// Asked after a save. An unavailable endpoint has then stored everything, and can only wait to be told something.
     pub fn has_work(&self) -> bool {
-        let is_parked = self.link.is_held() && !self.link.is_open() && !self.link.coalesces;
-        let has_unsent = !self.members.active_indexes().is_empty() || self.is_retrying;
+        let is_parked = self.link.is_unavailable() && !self.link.is_open() && !self.link.coalesces;
+        let has_unsent = !self.lanes.active_indexes().is_empty() || self.is_retrying;
         let has_unsaved = !self.windows.active_indexes().is_empty();
-        self.has_in_flight() || has_unsaved || self.link.is_on_probation() || (has_unsent && !is_parked)
+        self.has_in_flight() || has_unsaved || self.link.is_half_open() || (has_unsent && !is_parked)
     }
 }
 
-fn windows_of(entity_id: EntityId, windows: &Roster<LimitId, Window>) -> Vec<usize> {
+fn windows_of(entity_id: EntityId, windows: &ActiveSet<LimitId, Window>) -> Vec<usize> {
     windows
         .all_indexes()
         .filter(|&index| windows[index].limit.entity_id.is_none_or(|entity| entity == entity_id))

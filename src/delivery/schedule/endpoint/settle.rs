@@ -4,22 +4,24 @@ use std::sync::Arc;
 
 use super::{EndpointSchedule, Sent};
 use crate::delivery::schedule::Notice;
-use crate::delivery::schedule::pushback::Pushback;
+use crate::delivery::schedule::backpressure::Backpressure;
 use crate::endpoint::{Outcome, Receipt};
 use crate::model::{Event, Micros};
-use crate::store::{Failure, Origin, RequestKind, Retried, Why};
+use crate::store::{Failure, FailureReason, Origin, RequestKind, Retried};
 
 impl EndpointSchedule {
     /// Settles the oldest events in flight, and tells `confirmed` of each that left a lane for the endpoint.
     pub fn settle(&mut self, mut receipt: Receipt, now: Micros, mut confirmed: impl FnMut(&Event)) {
         for outcome in receipt.outcomes() {
-            let Some(sent) = self.land(now) else { break };
+            let Some(sent) = self.complete(now) else { break };
             let index = sent.lane;
-            match (&mut self.members[index].pushback, outcome) {
-                (Some(Pushback { is_undoing: true, .. }), _) => {}
-                (pushback, Outcome::Full(cause)) => *pushback = Some(Pushback::new(pushback.take(), cause, now)),
-                (pushback, outcome) => {
-                    pushback.iter_mut().filter(|_| sent.behind.is_none()).for_each(Pushback::note_taken);
+            match (&mut self.lanes[index].backpressure, outcome) {
+                (Some(Backpressure { is_undoing: true, .. }), _) => {}
+                (backpressure, Outcome::Full(cause)) => {
+                    *backpressure = Some(Backpressure::new(backpressure.take(), cause, now))
+                }
+                (backpressure, outcome) => {
+                    backpressure.iter_mut().filter(|_| sent.behind.is_none()).for_each(Backpressure::note_taken);
                     self.conclude(sent, outcome, &mut confirmed);
                     continue;
                 }
@@ -45,49 +47,52 @@ impl EndpointSchedule {
         outcome: Outcome,
         confirmed: impl FnOnce(&Event),
     ) {
-        let member = &mut self.members[index];
-        let (lane, held) = (member.lane.id, member.lane.unsettled_bytes());
+        let state = &mut self.lanes[index];
+        let (lane, bytes_before) = (state.lane.id, state.lane.unsettled_bytes());
         let (origin, event): (_, Arc<Event>) = match retry.map(|retry| *retry) {
             Some((origin, event)) => (Some(origin), event),
-            None => match member.lane.deliver() {
+            None => match state.lane.pop_in_flight() {
                 Some(event) => (None, event),
                 None => return,
             },
         };
-        self.unsettled_bytes -= held - member.lane.unsettled_bytes();
-        let why = match (behind, outcome) {
-            (Some(root), _) => Some(Why::Behind(root)),
-            (None, Outcome::Behind) => Some(Why::Behind(member.held.root_of(&event))),
-            (None, Outcome::Refused(cause)) => Some(Why::Refused(cause)),
+        self.unsettled_bytes -= bytes_before - state.lane.unsettled_bytes();
+        if let (None, None, Outcome::Accepted) = (&origin, behind, &outcome) {
+            return confirmed(&event);
+        }
+        let reason = match (behind, outcome) {
+            (Some(root), _) => Some(FailureReason::Behind(root)),
+            (None, Outcome::Behind) => Some(FailureReason::Behind(state.held_keys.root_of(&event))),
+            (None, Outcome::Refused(cause)) => Some(FailureReason::Refused(cause)),
             (None, _) => None,
         };
-        match why {
-            Some(Why::Behind(root)) => member.held.note_put_aside(&event, root),
+        match reason {
+            Some(FailureReason::Behind(root)) => state.held_keys.note_put_aside(&event, root),
             Some(_) => {
-                member.held.note_refused(&event);
+                state.held_keys.note_refused(&event);
                 self.is_retrying |= self.link.is_strict;
             }
             None => {}
         }
-        match (origin, why) {
+        match (origin, reason) {
             // It is still due, and comes again.
-            (Some(Origin::ErrorLog(_)), Some(Why::Behind(_))) => {}
-            (Some(Origin::ErrorLog(id)), why) => {
-                member.retries.note_outcome();
-                let cause = if let Some(Why::Refused(cause)) = why { Some(cause) } else { None };
+            (Some(Origin::ErrorLog(_)), Some(FailureReason::Behind(_))) => {}
+            (Some(Origin::ErrorLog(id)), reason) => {
+                state.retries.note_outcome();
+                let cause = if let Some(FailureReason::Refused(cause)) = reason { Some(cause) } else { None };
                 self.retried.push(Retried { id, endpoint_id: self.id, cause, attempted: true });
             }
-            (origin, why) => {
+            (origin, reason) => {
                 let is_first_attempt = matches!(origin, None | Some(Origin::Request(_, RequestKind::Merged { .. })));
                 if let Some(Origin::Request(progress, kind)) = origin {
                     if let RequestKind::Merged { since } = kind {
-                        member.merging.note_sent(since);
+                        state.merging.note_sent(since);
                     }
-                    member.retries.note_outcome();
+                    state.retries.note_outcome();
                     self.requests.push(progress);
                 }
-                match why {
-                    Some(why) => self.log(Failure { lane, event, why }),
+                match reason {
+                    Some(reason) => self.log(Failure { lane, event, reason }),
                     None if is_first_attempt => confirmed(&event),
                     None => {}
                 }
@@ -95,14 +100,14 @@ impl EndpointSchedule {
         }
     }
 
-    /// Once the last of a pushed-back lane's events has landed, they are all unsent again.
+    /// Once the last of a pushed-back lane's events has completed, they are all unsent again.
     fn undo(&mut self, index: usize) {
-        let member = &mut self.members[index];
-        member.retries.forget_queued();
-        if member.in_flight == 0 {
-            member.pushback.iter_mut().for_each(|pushback| pushback.is_undoing = false);
-            member.lane.rewind();
-            member.lane.is_behind = member.lane.has_unsent();
+        let state = &mut self.lanes[index];
+        state.retries.forget_queued();
+        if state.in_flight == 0 {
+            state.backpressure.iter_mut().for_each(|backpressure| backpressure.is_undoing = false);
+            state.lane.rewind();
+            state.lane.is_behind = state.lane.has_unsent();
             self.reschedule_all();
         }
     }
@@ -114,7 +119,7 @@ impl EndpointSchedule {
             self.singles = self.flight.len();
         } else {
             for sent in self.flight.iter_mut().filter(|sent| sent.is_counted) {
-                self.members[sent.lane].windows.iter().for_each(|&window| self.windows[window].in_flight -= 1);
+                self.lanes[sent.lane].windows.iter().for_each(|&window| self.windows[window].in_flight -= 1);
                 sent.is_counted = false;
             }
         }
@@ -122,17 +127,17 @@ impl EndpointSchedule {
     }
 
     /// Takes the oldest event out of flight and counts it in its windows.
-    fn land(&mut self, now: Micros) -> Option<Sent> {
+    fn complete(&mut self, now: Micros) -> Option<Sent> {
         let sent = self.flight.pop_front()?;
-        let member = &mut self.members[sent.lane];
-        self.link.landed(sent.bytes);
-        self.landed += 1;
-        member.in_flight -= 1;
-        member.aside_in_flight -= usize::from(sent.behind.is_some());
+        let state = &mut self.lanes[sent.lane];
+        self.link.completed(sent.bytes);
+        self.completed += 1;
+        state.in_flight -= 1;
+        state.aside_in_flight -= usize::from(sent.behind.is_some());
         if sent.retry.is_some() {
-            member.retries.land();
+            state.retries.complete();
         }
-        for &window in member.windows.iter().filter(|_| sent.is_counted) {
+        for &window in state.windows.iter().filter(|_| sent.is_counted) {
             if self.windows[window].settle(now) {
                 let limit = self.windows[window].limit.description.clone();
                 self.notices.push(Notice::ThresholdCrossed { endpoint: self.link.name.clone(), limit });
@@ -144,11 +149,11 @@ impl EndpointSchedule {
 
     /// Makes everything in flight unsent again. Retries come back from the store.
     pub fn rewind(&mut self, now: Micros) {
-        while self.land(now).is_some() {}
+        while self.complete(now).is_some() {}
         self.forget_retries();
-        self.members.for_each_active(|member| {
-            member.lane.rewind();
-            member.pushback.iter_mut().for_each(|pushback| pushback.is_undoing = false);
+        self.lanes.for_each_active(|state| {
+            state.lane.rewind();
+            state.backpressure.iter_mut().for_each(|backpressure| backpressure.is_undoing = false);
         });
         self.open_bundle.clear();
         self.reschedule_all();

@@ -56,7 +56,7 @@ impl World {
     fn log(&mut self, word: &str, mut body: Value) {
         body["control_number"] = (self.wal.len() + 1).into();
         body["event"] = format!("s.t.{word}").into();
-        self.wal.push(Arc::new(crate::format::tests::event(body)));
+        self.wal.push(Arc::new(crate::model::tests::event(body)));
     }
 
     fn write(&mut self, id: i64, keeps_large: bool) {

@@ -8,7 +8,7 @@ use std::ops::{Index, IndexMut};
 
 use foldhash::HashMap;
 
-pub struct Roster<K, V> {
+pub struct ActiveSet<K, V> {
     slots: Vec<Slot<V>>,
     indexes: HashMap<K, usize>,
     active: Vec<usize>,
@@ -21,7 +21,7 @@ struct Slot<V> {
 
 #[cfg(test)]
 thread_local! {
-    /// How often a member of any roster was looked at.
+    /// How often a member of any set was looked at.
     pub static VISITS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
 }
 
@@ -30,13 +30,13 @@ fn count_visit() {
     VISITS.set(VISITS.get() + 1);
 }
 
-impl<K, V> Default for Roster<K, V> {
+impl<K, V> Default for ActiveSet<K, V> {
     fn default() -> Self {
         Self { slots: Vec::new(), indexes: HashMap::default(), active: Vec::new() }
     }
 }
 
-impl<K: Eq + Hash, V> Roster<K, V> {
+impl<K: Eq + Hash, V> ActiveSet<K, V> {
     /// The index of the key's member, which `new` makes if there is none.
     pub fn index_or_insert(&mut self, key: K, new: impl FnOnce() -> V) -> usize {
         *self.indexes.entry(key).or_insert_with(|| {
@@ -89,7 +89,7 @@ impl<K: Eq + Hash, V> Roster<K, V> {
     }
 }
 
-impl<K, V> Index<usize> for Roster<K, V> {
+impl<K, V> Index<usize> for ActiveSet<K, V> {
     type Output = V;
 
     fn index(&self, index: usize) -> &V {
@@ -98,7 +98,7 @@ impl<K, V> Index<usize> for Roster<K, V> {
     }
 }
 
-impl<K, V> IndexMut<usize> for Roster<K, V> {
+impl<K, V> IndexMut<usize> for ActiveSet<K, V> {
     fn index_mut(&mut self, index: usize) -> &mut V {
         count_visit();
         let slot = &mut self.slots[index];

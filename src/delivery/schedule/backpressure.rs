@@ -5,7 +5,7 @@ use crate::model::{MILLISECOND, Micros, SECOND};
 const FIRST_WAIT: Micros = 50 * MILLISECOND;
 const LONGEST_WAIT: Micros = 2 * SECOND;
 
-pub struct Pushback {
+pub struct Backpressure {
     /// Until an event is taken again.
     pub cause: Option<String>,
     /// The lane's events in flight will be sent again, whatever becomes of them.
@@ -15,7 +15,7 @@ pub struct Pushback {
     allowed: usize,
 }
 
-impl Pushback {
+impl Backpressure {
     pub fn new(earlier: Option<Self>, cause: String, now: Micros) -> Self {
         let wait = earlier.filter(|it| it.cause.is_some()).map_or(FIRST_WAIT, |it| (2 * it.wait).min(LONGEST_WAIT));
         Self { cause: Some(cause), is_undoing: true, until: now + wait, wait, allowed: 1 }

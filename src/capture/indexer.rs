@@ -10,7 +10,7 @@ use indexmap::IndexMap;
 use crate::model::{EndpointId, Event, Index, Routed};
 
 #[derive(Default)]
-pub struct Places {
+pub struct Indexer {
     /// Each endpoint's latest event, and the index that it shows.
     latest: IndexMap<EndpointId, (Routed, Index), foldhash::fast::RandomState>,
     /// The position of the event that was admitted last.
@@ -19,7 +19,7 @@ pub struct Places {
     usual_length: u64,
 }
 
-impl Places {
+impl Indexer {
     /// What to render the next change with. It is right for most endpoints, and the others get a copy.
     pub fn likely_index(&self) -> Index {
         Index { position: self.position + 1, is_last: self.position + 1 == self.usual_length }
@@ -41,14 +41,14 @@ impl Places {
                 copies.set_index(&mut routed.event, Some(index));
             }
             if let Some(earlier) = self.latest.insert(endpoint_id, (routed, index)) {
-                out.push(earlier_copies.settle(earlier, false));
+                out.push(earlier_copies.finalize(earlier, false));
             }
         }
     }
 
     pub fn end(&mut self, out: &mut Vec<Routed>) {
         let mut copies = Copies::default();
-        out.extend(self.latest.drain(..).map(|(_, latest)| copies.settle(latest, true)));
+        out.extend(self.latest.drain(..).map(|(_, latest)| copies.finalize(latest, true)));
         if self.position > 0 {
             self.usual_length = std::mem::take(&mut self.position);
         }
@@ -60,7 +60,7 @@ impl Places {
 struct Copies(Option<(Arc<Event>, Option<Index>, Arc<Event>)>);
 
 impl Copies {
-    fn settle(&mut self, (mut routed, shown): (Routed, Index), is_last: bool) -> Routed {
+    fn finalize(&mut self, (mut routed, shown): (Routed, Index), is_last: bool) -> Routed {
         if shown.is_last != is_last {
             self.set_index(&mut routed.event, Some(Index { is_last, ..shown }));
         }
@@ -80,7 +80,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::format::tests::event;
+    use crate::model::tests::event;
     use crate::model::{LaneId, Part};
 
     proptest! {
@@ -92,15 +92,15 @@ mod tests {
             transactions in prop::collection::vec(
                 prop::collection::vec(prop::collection::btree_set(0..3i64, 0..4), 0..4), 1..6),
         ) {
-            let (mut places, unplaced) = (Places::default(), event(json!({"transaction": {"id": 1}})));
+            let (mut indexer, unplaced) = (Indexer::default(), event(json!({"transaction": {"id": 1}})));
             for changes in transactions {
                 let mut out = Vec::new();
                 for endpoints in &changes {
-                    let event = Arc::new(unplaced.with_index(Some(places.likely_index())));
+                    let event = Arc::new(unplaced.with_index(Some(indexer.likely_index())));
                     let lanes = endpoints.iter().map(|&id| LaneId { endpoint_id: EndpointId(id), ..LaneId::default() });
-                    places.admit(lanes.map(|lane| Routed { lane, event: event.clone(), defect: None }), &mut out);
+                    indexer.admit(lanes.map(|lane| Routed { lane, event: event.clone(), defect: None }), &mut out);
                 }
-                places.end(&mut out);
+                indexer.end(&mut out);
                 for id in 0..3 {
                     let length = changes.iter().filter(|endpoints| endpoints.contains(&id)).count();
                     let expected = (1..=length).map(|index| match index == length {
