@@ -27,6 +27,17 @@ fn every_example_of_the_event_framework_works() {
     }
 }
 
+#[test]
+fn every_example_of_the_reference_works() {
+    for page in ["events", "formats", "settings"] {
+        run_page(page, &read_page(page), "");
+    }
+    let (db, pages) = (Database::installed(), read_page("endpoints") + &read_page("listeners"));
+    let is_adding = |line: &&str| line.starts_with("rowcast endpoint add") || line.starts_with("rowcast listener add");
+    pages.lines().filter(is_adding).for_each(|line| drop(db.rowcast(&arguments(line))));
+    assert_eq!(db.sql("select count(distinct kind) > 5 from rowcast.endpoints"), "t");
+}
+
 fn read_page(page: &str) -> String {
     std::fs::read_to_string(in_repository(&format!("docs/{page}.md"))).unwrap()
 }
