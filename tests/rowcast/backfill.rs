@@ -88,18 +88,18 @@ fn under_load(old_row: &str) {
 }
 
 #[test]
-fn l12_replaying_gives_the_table_under_updates_deletes_and_a_kill() {
+fn replaying_gives_the_table_under_updates_deletes_and_a_kill() {
     under_load("full");
 }
 
 #[test]
-fn l12_also_when_changes_leave_large_values_out() {
+fn replaying_gives_the_table_when_changes_leave_large_values_out() {
     under_load("key");
 }
 
 /// The stream brings such a change before any snapshot can see it.
 #[test]
-fn l12_a_commit_that_waits_for_its_standby_is_not_undone() {
+fn a_commit_that_waits_for_its_standby_is_not_undone() {
     let (db, queue) = with_rows(3);
     db.sql("alter system set synchronous_standby_names = 'absent'");
     db.sql("alter database postgres set synchronous_commit = local");
@@ -120,7 +120,7 @@ fn l12_a_commit_that_waits_for_its_standby_is_not_undone() {
 }
 
 #[test]
-fn l12_row_level_security_is_an_error_and_never_a_partial_read() {
+fn row_level_security_is_an_error_and_never_a_partial_read() {
     let (db, queue) = with_rows(10);
     db.sql(
         "create role keeper; create role clerk; alter table t owner to keeper; grant select on t to clerk;

@@ -100,7 +100,7 @@ fn an_endpoint_that_falls_silent_delays_no_other() {
     );
     eventually("the other endpoint has everything", || other.depth() == 20_001);
 
-    // S5 and S6: the confirms never come, and the connection is given up within a minute.
+    // The confirms never come, and the connection is given up within a minute.
     let frozen = Instant::now();
     db.until("waiting < 20000 from rowcast.status");
     assert!(frozen.elapsed() < Duration::from_secs(60));
@@ -207,7 +207,7 @@ fn a_removed_endpoints_events_can_move_to_another() {
 }
 
 #[test]
-fn l11_a_full_queue_makes_the_lane_wait() {
+fn a_full_queue_makes_the_lane_wait() {
     let (db, _) = activated();
     let bounded =
         [("x-max-length", AMQPValue::LongInt(100)), ("x-overflow", AMQPValue::LongString("reject-publish".into()))];
@@ -226,7 +226,7 @@ fn l11_a_full_queue_makes_the_lane_wait() {
 }
 
 #[test]
-fn l11_a_deleted_exchange_or_a_revoked_permission_makes_the_lane_wait() {
+fn a_deleted_exchange_or_a_revoked_permission_makes_the_lane_wait() {
     let (db, queue) = activated();
     let (broker, user) = (Broker::shared(), unique_name());
     broker.control(&["add_user", &user, "guest"]);
@@ -252,7 +252,7 @@ fn l11_a_deleted_exchange_or_a_revoked_permission_makes_the_lane_wait() {
 }
 
 #[test]
-fn s4_a_broker_alarm_shows_as_blocked_and_does_not_hold_up_a_stop() {
+fn a_broker_alarm_shows_as_blocked_and_does_not_hold_up_a_stop() {
     let (db, _) = activated();
     let broker = Broker::start("");
     let queue = broker.queue();

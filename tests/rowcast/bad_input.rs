@@ -45,7 +45,7 @@ fn wrong_tables_and_activations() {
 }
 
 #[test]
-fn wrong_endpoints() {
+fn wrong_endpoints_are_refused() {
     let (db, _queue) = installed();
     assert_refused(
         &db,

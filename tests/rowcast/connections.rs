@@ -29,7 +29,7 @@ pub fn connect(db: &Database, settings: &str, environment: &[(&str, &str)]) -> R
 }
 
 #[test]
-fn s10_libpq_settings_work_for_both_connections() {
+fn libpq_settings_work_for_both_connections() {
     let db = Database::installed();
     db.sql(&format!(
         "create role scram superuser login password '{PASSWORD}'; create role plain superuser login password '{PASSWORD}';
@@ -108,7 +108,7 @@ fn s10_libpq_settings_work_for_both_connections() {
 }
 
 #[test]
-fn s10_amqps_verifies_and_takes_a_private_authority() {
+fn amqps_verifies_and_takes_a_private_authority() {
     let (db, queue) = activated();
     let broker = Broker::shared();
     let _daemon = db.daemon();
@@ -128,7 +128,7 @@ fn s10_amqps_verifies_and_takes_a_private_authority() {
 }
 
 #[test]
-fn s10_escaped_names_named_secrets_and_an_exchange_with_other_arguments() {
+fn escaped_names_named_secrets_and_an_exchange_with_other_arguments_work() {
     let (db, _) = activated();
     let (broker, user) = (Broker::shared(), unique_name());
     broker.control(&["add_vhost", "a/b c"]);
@@ -160,7 +160,7 @@ fn s10_escaped_names_named_secrets_and_an_exchange_with_other_arguments() {
 }
 
 #[test]
-fn s11_a_password_appears_nowhere() {
+fn a_password_appears_nowhere() {
     let (db, queue) = activated();
     db.server.folder.write("data/pg_hba.conf", "local all all trust\nhost all all all scram-sha-256\n");
     db.sql("alter role postgres password 'hunter2'; select pg_reload_conf()");

@@ -29,7 +29,7 @@ fn identity(db: &Database, table: &str) -> String {
 }
 
 #[test]
-fn h1_a_dropped_key_or_a_changed_identity_is_repaired() {
+fn a_dropped_key_or_a_changed_identity_is_repaired() {
     with_each_guard(|db, _, ddl| {
         ddl("alter table t replica identity nothing");
         assert_writable(db, "t");
@@ -54,7 +54,7 @@ fn h1_a_dropped_key_or_a_changed_identity_is_repaired() {
 }
 
 #[test]
-fn h2_what_a_full_identity_would_break_falls_back_to_the_key() {
+fn what_a_full_identity_would_break_falls_back_to_the_key() {
     with_each_guard(|db, _, ddl| {
         let mut obstacles = vec![("create publication other for table t (id)", "drop publication other")];
         if db.version() >= 18 {
@@ -100,7 +100,7 @@ const PARTITIONED: &str = "create table p (id int primary key, v text, company t
     select rowcast.set_entity('p', legal_entity_column => 'company'), rowcast.activate('p', 'mq', '{created,updated,deleted,truncated}')";
 
 #[test]
-fn h3_new_partitions_get_a_full_identity_and_detached_ones_their_own() {
+fn new_partitions_get_a_full_identity_and_detached_ones_their_own() {
     with_each_guard(|db, queue, ddl| {
         db.sql(PARTITIONED);
         ddl("create table p2 partition of p for values from (10) to (30) partition by range (id);
@@ -124,7 +124,7 @@ fn h3_new_partitions_get_a_full_identity_and_detached_ones_their_own() {
 }
 
 #[test]
-fn h3_until_a_partition_is_repaired_its_old_rows_are_unavailable_not_null() {
+fn until_a_partition_is_repaired_its_old_rows_are_unavailable_not_null() {
     let (db, queue) = installed();
     db.sql(PARTITIONED);
     db.sql(
@@ -151,7 +151,7 @@ fn h3_until_a_partition_is_repaired_its_old_rows_are_unavailable_not_null() {
 }
 
 #[test]
-fn l10_work_on_one_partition_emits_no_rows_and_doctor_flags_an_unlogged_one() {
+fn work_on_one_partition_emits_no_rows_and_doctor_flags_an_unlogged_one() {
     let (db, queue) = installed();
     db.sql(PARTITIONED);
     db.sql("create table p2 (like p); insert into p2 values (10); alter table p attach partition p2 for values from (10) to (20);

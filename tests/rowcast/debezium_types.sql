@@ -26,7 +26,8 @@ create table scalars (
 
 create table arrays (
     id int primary key,
-    flags boolean[], smalls smallint[], wholes integer[], bigs bigint[], objects oid[], singles real[], doubles float8[],
+    flags boolean[], smalls smallint[], wholes integer[], bigs bigint[], objects oid[], singles real[],
+        doubles float8[],
     fixeds numeric(12, 2)[], looses numeric[], words text[], shorts varchar(9)[], paddeds char(3)[],
     docs json[], docbs jsonb[], guids uuid[], blobs bytea[],
     days date[], clocks time[], zoned_clocks timetz[], stamps timestamp[], stamps3 timestamp(3)[], zoneds timestamptz[],

@@ -15,7 +15,7 @@ fn with_picky_queue() -> (Database, Queue) {
 }
 
 #[test]
-fn l2_exactly_the_unroutable_events_are_logged() {
+fn exactly_the_unroutable_events_are_logged() {
     let (db, queue) = with_picky_queue();
     db.sql("select setseed(0.5), rowcast.set_setting('retry_count', 1);
             insert into t select g, case when random() < 0.02 or g between 9000 and 12000 then 'no' else 'yes' end from generate_series(1, 40000) g");
@@ -105,7 +105,7 @@ fn errors_outlive_a_deactivation_and_their_endpoint_but_not_their_activation() {
 }
 
 #[test]
-fn s1_an_oversized_event_is_logged_and_the_rest_arrive() {
+fn an_oversized_event_is_logged_and_the_rest_arrive() {
     let (db, queue) = activated();
     let size = broker::SIZE_LIMIT;
     db.sql(&format!(

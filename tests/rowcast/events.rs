@@ -59,7 +59,7 @@ fn an_update_has_every_field_of_the_contract() {
 }
 
 #[test]
-fn v11_key_changes_keyless_tables_and_truncates() {
+fn key_changes_keyless_tables_and_truncates_give_their_events() {
     let (db, queue) = activated();
     db.sql("create table k (v text); select rowcast.activate('k', 'mq')");
     let _daemon = db.daemon();
@@ -81,7 +81,7 @@ fn v11_key_changes_keyless_tables_and_truncates() {
 }
 
 #[test]
-fn v9_each_row_has_the_columns_of_its_moment() {
+fn each_row_has_the_columns_of_its_moment() {
     let (db, queue) = activated_for_rows();
     for step in [
         "insert into t values (1, 'a')",
@@ -105,7 +105,7 @@ fn v9_each_row_has_the_columns_of_its_moment() {
 }
 
 #[test]
-fn v1_a_large_unchanged_value_is_present_or_named() {
+fn a_large_unchanged_value_is_present_or_named() {
     let (db, queue) = installed();
     let (key, large) = ("k".repeat(2400), "v".repeat(9000));
     for (table, old_row) in [("whole", "full"), ("keyed", "key")] {
@@ -145,7 +145,7 @@ fn a_stored_generated_column_is_sent_or_named() {
 }
 
 #[test]
-fn v10_odd_names_work_and_values_stay_one_word() {
+fn odd_names_work_and_values_stay_one_word() {
     let (db, queue) = installed();
     let table = r#""Säl.es"."O""r #*'ders""#;
     db.sql(&format!(

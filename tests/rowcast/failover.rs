@@ -35,7 +35,7 @@ fn a_standby_daemon_takes_over_from_a_dead_leader_and_from_a_frozen_one() {
 }
 
 #[test]
-fn s6_a_half_open_connection_to_postgres_is_noticed_within_a_minute() {
+fn a_half_open_connection_to_postgres_is_noticed_within_a_minute() {
     let (db, queue) = activated();
     let proxy = Proxy::to(db.server.port);
     let daemon = db.through(proxy.port).leader();
@@ -49,7 +49,7 @@ fn s6_a_half_open_connection_to_postgres_is_noticed_within_a_minute() {
 }
 
 #[test]
-fn s6_idle_time_is_not_a_fault() {
+fn idle_time_is_not_a_fault() {
     let (db, queue) = activated_on(Postgres::start("wal_sender_timeout = 0"));
     let daemon = db.leader();
     // The short run still outlasts every deadline that the daemon has.
@@ -68,7 +68,7 @@ fn standby_of(primary: &Database, settings: &str) -> Database {
 }
 
 #[test]
-fn l9_promoting_a_standby_without_the_slot_is_a_gap() {
+fn promoting_a_standby_without_the_slot_is_a_gap() {
     let (primary, queue) = activated();
     let standby = standby_of(&primary, "");
     assert_contains(
@@ -82,7 +82,7 @@ fn l9_promoting_a_standby_without_the_slot_is_a_gap() {
 }
 
 #[test]
-fn l9_promoting_a_standby_with_a_synced_slot_loses_nothing() {
+fn promoting_a_standby_with_a_synced_slot_loses_nothing() {
     let (primary, queue) = installed();
     if primary.version() < 17 {
         assert_eq!(primary.sql("select failover from rowcast._slot"), "f");
@@ -124,7 +124,7 @@ fn l9_promoting_a_standby_with_a_synced_slot_loses_nothing() {
 }
 
 #[test]
-fn s5_a_cluster_that_loses_the_queues_leader_and_our_node_loses_nothing() {
+fn a_cluster_that_loses_the_queues_leader_and_our_node_loses_nothing() {
     const ROWS: usize = 30_000;
     let _turn = heavy();
     let mut nodes = std::thread::scope(|scope| {

@@ -36,7 +36,7 @@ pub fn assert_halts_until(db: &Database, queue: &Queue, cause: &str, answer: &[&
 }
 
 #[test]
-fn l5_a_slot_that_is_dropped_recreated_advanced_or_invalidated() {
+fn a_slot_that_is_dropped_recreated_advanced_or_invalidated_is_a_gap() {
     let drop_slot = "select pg_drop_replication_slot(slot) from rowcast.status";
     let recreate =
         format!("{drop_slot}; select pg_create_logical_replication_slot(slot, 'pgoutput') from rowcast.status");
@@ -62,7 +62,7 @@ fn l5_a_slot_that_is_dropped_recreated_advanced_or_invalidated() {
 }
 
 #[test]
-fn l6_a_publication_that_is_recreated_altered_or_absent_for_a_moment() {
+fn a_publication_that_is_recreated_altered_or_absent_for_a_moment_is_a_gap() {
     for (damage, cause) in [
         (["drop publication rowcast", "create publication rowcast for table t"], "publication rowcast was dropped"),
         (["select", "alter publication rowcast set (publish = 'insert')"], "publication rowcast was dropped"),
@@ -78,7 +78,7 @@ fn l6_a_publication_that_is_recreated_altered_or_absent_for_a_moment() {
 }
 
 #[test]
-fn l6_l7_a_table_that_is_unpublished_swapped_or_recreated_is_a_gap_that_stops_no_other() {
+fn a_table_that_is_unpublished_swapped_or_recreated_is_a_gap_that_stops_no_other() {
     for guard in ["select", "drop event trigger rowcast_guard"] {
         for (damage, cause) in [
             (
@@ -118,7 +118,7 @@ fn l6_l7_a_table_that_is_unpublished_swapped_or_recreated_is_a_gap_that_stops_no
 }
 
 #[test]
-fn l7_a_renamed_or_moved_table_keeps_its_entity_and_a_dropped_one_can_be_replaced() {
+fn a_renamed_or_moved_table_keeps_its_entity_and_a_dropped_one_can_be_replaced() {
     let (db, queue) = activated();
     db.sql(
         "alter table t rename to renamed; insert into renamed values (1);
@@ -155,7 +155,7 @@ fn restore_dump(original: &Database, copy: &Database) {
 }
 
 #[test]
-fn l8_a_clone_sends_nothing_and_leaves_the_originals_slot_alone() {
+fn a_clone_sends_nothing_and_leaves_the_originals_slot_alone() {
     let (original, queue) = with_backlog();
     let (beside, uninstalled) = (original.sibling("staging", ""), original.sibling("scratch", ""));
     restore_dump(&original, &beside);
@@ -181,7 +181,7 @@ fn l8_a_clone_sends_nothing_and_leaves_the_originals_slot_alone() {
 }
 
 #[test]
-fn l8_the_same_system_moved_by_a_dump_delivers_its_backlog() {
+fn the_same_system_moved_by_a_dump_delivers_its_backlog() {
     let (original, queue) = with_backlog();
     let moved = Database::on(Postgres::start_unrelated());
     moved.sql("create table shifts_the_oids (); drop table shifts_the_oids");
@@ -195,7 +195,7 @@ fn l8_the_same_system_moved_by_a_dump_delivers_its_backlog() {
 }
 
 #[test]
-fn l9_after_a_rewind_numbers_keep_rising_even_under_a_wrong_clock() {
+fn after_a_rewind_numbers_keep_rising_even_under_a_wrong_clock() {
     let (original, queue) = activated();
     let backups = [(); 2].map(|()| Database::on(original.server.copy(&[], "")));
     let last = deliver_first_row(&original, &queue);
@@ -223,7 +223,7 @@ fn a_publication_that_was_altered_and_altered_back_stays_a_gap() {
 }
 
 #[test]
-fn l7_a_swap_after_a_rename_is_a_gap() {
+fn a_swap_after_a_rename_is_a_gap() {
     let (db, _queue) = activated();
     db.sql("alter table t rename to u");
     db.sql("create table n (like u including all); alter table u rename to old; alter table n rename to u");

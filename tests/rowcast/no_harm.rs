@@ -6,7 +6,7 @@ use crate::support::checker::assert_in_order;
 use crate::support::*;
 
 #[test]
-fn h1_tables_without_a_usable_key_stay_writable_or_are_refused() {
+fn tables_without_a_usable_key_stay_writable_or_are_refused() {
     let (db, queue) = installed();
     db.sql(
         "create table keyless (id int); create table deferred (id int primary key deferrable);
@@ -30,7 +30,7 @@ fn h1_tables_without_a_usable_key_stay_writable_or_are_refused() {
 }
 
 #[test]
-fn h5_a_busy_neighbour_retains_no_wal_and_an_idle_database_sees_no_writes() {
+fn a_busy_neighbour_retains_no_wal_and_an_idle_database_sees_no_writes() {
     let (db, _queue) = activated_on(Postgres::start("autovacuum = off"));
     let _daemon = db.leader();
     let busy = db.sibling("busy", "");
@@ -48,7 +48,7 @@ fn h5_a_busy_neighbour_retains_no_wal_and_an_idle_database_sees_no_writes() {
 }
 
 #[test]
-fn h6_a_fast_shutdown_is_not_held_up_and_the_daemon_comes_back() {
+fn a_fast_shutdown_is_not_held_up_and_the_daemon_comes_back() {
     let (db, queue) = activated();
     let to_broker = Proxy::to(Broker::shared().port);
     db.point("mq", &broker::url(to_broker.port), &queue);
@@ -81,7 +81,7 @@ fn deactivating_gives_the_table_its_own_identity_back() {
 }
 
 #[test]
-fn h4_activating_behind_a_long_reader_names_it_and_piles_nothing_up() {
+fn activating_behind_a_long_reader_names_it_and_piles_nothing_up() {
     let (db, _queue) = installed();
     db.sql("create table t (id int primary key)");
     let mut reader = db.session();
@@ -99,7 +99,7 @@ fn h4_activating_behind_a_long_reader_names_it_and_piles_nothing_up() {
 }
 
 #[test]
-fn h7_it_never_acts_as_the_synchronous_standby() {
+fn it_never_acts_as_the_synchronous_standby() {
     let (db, queue) = activated();
     let daemon = db.leader();
     let set_names = |names: &str| {

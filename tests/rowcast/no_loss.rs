@@ -33,7 +33,7 @@ fn replaying_pgbench_under_random_kills_gives_the_tables() {
 }
 
 #[test]
-fn l1_a_frozen_broker_killed_with_the_daemon_loses_nothing() {
+fn a_frozen_broker_killed_with_the_daemon_loses_nothing() {
     let (db, _) = activated();
     let mut broker = Broker::start("");
     let queue = broker.queue();
@@ -56,7 +56,7 @@ fn l1_a_frozen_broker_killed_with_the_daemon_loses_nothing() {
 }
 
 #[test]
-fn l3_numbers_follow_commit_order_and_survive_a_kill_inside_a_copy() {
+fn numbers_follow_commit_order_and_survive_a_kill_inside_a_copy() {
     const ROWS: usize = 60_000;
     let (db, queue) = activated();
     let (mut early, mut late) = (db.session(), db.session());
@@ -94,7 +94,7 @@ fn a_clean_stop_inside_a_huge_transaction_repeats_nothing() {
 }
 
 #[test]
-fn s2_one_huge_transaction_takes_flat_memory() {
+fn one_huge_transaction_takes_flat_memory() {
     let _turn = heavy();
     let rows = scaled(5_000_000);
     let (db, queue) = activated();
@@ -107,7 +107,7 @@ fn s2_one_huge_transaction_takes_flat_memory() {
 }
 
 #[test]
-fn s3_back_pressure_past_wal_sender_timeout_keeps_the_connection() {
+fn back_pressure_past_wal_sender_timeout_keeps_the_connection() {
     let (db, queue) = activated_on(Postgres::start("wal_sender_timeout = 3s"));
     db.sql("select rowcast.pause_endpoint('mq'), rowcast.set_setting('storage_budget', '1 MB')");
     let daemon = db.leader();

@@ -10,7 +10,7 @@ fn follow_advice(db: &Database, refusal: &str) {
 }
 
 #[test]
-fn s8_without_a_superuser_each_refusal_prints_the_grant_that_cures_it() {
+fn without_a_superuser_each_refusal_prints_the_grant_that_cures_it() {
     let admin = Database::on(Postgres::start("")).sibling("shop", "");
     admin.sql(
         "create role rowcast login noinherit; create role app; create schema sales authorization app;
@@ -61,7 +61,7 @@ fn by_default_only_the_installer_can_do_anything() {
 }
 
 #[test]
-fn h8_activating_tailing_and_stored_payloads_follow_the_callers_rights() {
+fn activating_tailing_and_stored_payloads_follow_the_callers_rights() {
     let (db, _queue) = activated();
     db.sql("create role clerk login replication; select rowcast.grant_privilege('clerk', unnest('{activate,manage_endpoints}'::text[]));
             select rowcast.set_entity('t', legal_entity_column => 'v'), rowcast.set_setting('retry_count', 0);

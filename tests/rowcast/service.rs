@@ -39,7 +39,7 @@ impl Systemd {
 }
 
 #[test]
-fn s12_it_is_ready_and_alive_while_both_servers_are_down() {
+fn it_is_ready_and_alive_while_both_servers_are_down() {
     let (db, queue) = activated();
     let to_broker = Proxy::to(Broker::shared().port);
     to_broker.close();

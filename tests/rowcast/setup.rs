@@ -101,7 +101,7 @@ fn discarded_events_never_reach_a_new_endpoint_of_the_same_name() {
 }
 
 #[test]
-fn s7_init_says_whom_it_waits_for_and_can_be_interrupted() {
+fn init_says_whom_it_waits_for_and_can_be_interrupted() {
     let db = Database::on(Postgres::start(""));
     let mut writer = db.session();
     let pid = writer.sql("begin; create table t (); select pg_backend_pid()");
@@ -128,7 +128,7 @@ fn init_names_the_prepared_transaction_that_it_waits_for() {
 }
 
 #[test]
-fn s9_no_free_slot_or_a_pooler_is_named() {
+fn no_free_slot_or_a_pooler_is_named() {
     let db = Database::on(Postgres::start("max_replication_slots = 1"));
     db.sql("select pg_create_physical_replication_slot('taken')");
     assert_contains(&db.rowcast_fails(&["init"]), &["all 1 replication slots are taken", "max_replication_slots"]);

@@ -62,7 +62,7 @@ fn routing_survives_a_restart_after_old_switches_are_pruned() {
 }
 
 #[test]
-fn l4_no_transaction_spans_a_change_to_the_publication() {
+fn no_transaction_spans_a_change_to_the_publication() {
     let (db, queue) = activated();
     db.sql("create table u (id int primary key); select rowcast.set_entity('u', old_row => 'key')");
     let mut open = db.session();

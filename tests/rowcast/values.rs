@@ -59,7 +59,7 @@ fn random_values_of_every_built_in_type_match_to_jsonb() {
 }
 
 #[test]
-fn v2_v3_v6_extreme_numbers_times_and_others() {
+fn extreme_numbers_and_times_keep_their_values() {
     check_values(
         "",
         &[
@@ -92,7 +92,7 @@ fn v2_v3_v6_extreme_numbers_times_and_others() {
 }
 
 #[test]
-fn v4_arrays() {
+fn arrays_become_json_arrays() {
     check_values(
         "",
         &[
@@ -108,7 +108,7 @@ fn v4_arrays() {
 }
 
 #[test]
-fn v5_types_created_while_running() {
+fn types_created_while_running_are_understood() {
     let setup = r#"create type mood as enum ('sad', 'a "b", c'); create domain small as int; create domain tiny as small;
         create domain tinies as tiny[]; create type nothing as ();
         create type inner_part as ("Ä b" timestamptz, tags text[], doc json);
@@ -131,7 +131,7 @@ fn v5_types_created_while_running() {
 }
 
 #[test]
-fn v5_a_composite_follows_its_type_and_unknown_types_are_text() {
+fn a_composite_follows_its_type_and_unknown_types_are_text() {
     let (db, queue) = activated_for_rows();
     db.sql(
         "create type pair as (a int, b int); create domain gone as int; create extension hstore;
@@ -150,7 +150,7 @@ fn v5_a_composite_follows_its_type_and_unknown_types_are_text() {
 }
 
 #[test]
-fn v7_json_is_embedded_on_one_line() {
+fn json_is_embedded_on_one_line() {
     check_values(
         "",
         &[
@@ -174,7 +174,7 @@ fn numbers_can_be_strings() {
 }
 
 #[test]
-fn v8_other_output_settings_and_encodings_give_the_same_events() {
+fn other_output_settings_and_encodings_give_the_same_events() {
     let first = Database::on(Postgres::start("timezone = 'Asia/Kathmandu'\nextra_float_digits = -5"));
     let db = first.sibling("latin", "encoding LATIN1 template template0");
     db.sql("alter database latin set datestyle = 'German, DMY'; alter database latin set bytea_output = escape;
@@ -192,7 +192,7 @@ fn v8_other_output_settings_and_encodings_give_the_same_events() {
 }
 
 #[test]
-fn v8_bad_bytes_in_sql_ascii_are_reported_and_the_stream_goes_on() {
+fn bad_bytes_in_sql_ascii_are_reported_and_the_stream_goes_on() {
     let db = Database::on(Postgres::start("")).sibling("ascii", "encoding SQL_ASCII template template0");
     db.rowcast(&["init"]);
     let queue = db.add_endpoint("mq");
@@ -208,7 +208,7 @@ fn v8_bad_bytes_in_sql_ascii_are_reported_and_the_stream_goes_on() {
 }
 
 #[test]
-fn v8_a_byte_that_has_no_character_is_reported_and_the_stream_goes_on() {
+fn a_byte_that_has_no_character_is_reported_and_the_stream_goes_on() {
     let db = Database::on(Postgres::start("")).sibling("windows", "encoding WIN1252 template template0");
     db.rowcast(&["init"]);
     let queue = db.add_endpoint("mq");

@@ -10,7 +10,8 @@ create function unsigned(most numeric) returns text language sql return abs(whol
 create function fraction() returns text language sql return (random() - 0.5) * 10 ^ (random() * 40 - 20);
 
 create function word() returns text language sql
-return (select coalesce(string_agg(pick('a', 'é', '😀', ' ', ',', ';', '"', '''', '\', '{', '}', '(', ')', '[', '=', 'NULL',
+return (select coalesce(string_agg(pick('a', 'é', '😀', ' ', ',', ';',
+    '"', '''', '\', '{', '}', '(', ')', '[', '=', 'NULL',
                                         E'\n', E'\t', E'\x01', E'\u2028', n::text), ''), '')
         from generate_series(1, floor(random() * 6)::int) n);
 
@@ -60,7 +61,8 @@ create table generators (name, expression) as select unnest(names::name[]), expr
     ('{daterange,tsrange,tstzrange}', $$span('0044-03-15 BC', '2027-01-02 03:04')$$),
     ('{int4multirange,int8multirange,nummultirange}', $$pick('{}', '{[1,2),[5,)}')$$),
     ('{datemultirange,tsmultirange,tstzmultirange}', $$'{' || span('0044-03-15 BC', '2027-01-02') || '}'$$),
-    ('{regclass}', $$pick('pg_class', 'generators', 'rowcast.status')$$), ('{regtype}', $$pick('int', 'timestamptz[]')$$),
+    ('{regclass}', $$pick('pg_class', 'generators', 'rowcast.status')$$),
+        ('{regtype}', $$pick('int', 'timestamptz[]')$$),
     ('{regproc}', $$'now'$$), ('{regprocedure}', $$'span(text, text)'$$), ('{regoper}', $$'||/'$$),
     ('{regoperator}', $$'+(int, int)'$$), ('{regconfig,regdictionary}', $$'simple'$$), ('{regcollation}', $$'"C"'$$),
     ('{regrole}', $$'postgres'$$), ('{regnamespace}', $$'public'$$)
@@ -73,15 +75,19 @@ from generators order by name;
 
 do $$
 begin
-    execute (select format('create type everything as (%s)', string_agg(format('%I %s', name, type), ', ')) from columns);
+    execute (select format('create type everything as (%s)', string_agg(format('%I %s', name, type), ', '))
+    from columns);
     execute (select format('create table samples (id int primary key, nested everything[], %s)',
-                           string_agg(format('%I %s, %I %2$s[]', 'one_' || name, type, 'many_' || name), ', ')) from columns);
+                           string_agg(format('%I %s, %I %2$s[]', 'one_' || name, type, 'many_' || name), ', '))
+                           from columns);
 end $$;
 
 create procedure fill(count int) language plpgsql as $$
 begin
-    execute (select format('insert into samples select id, array[row(%s)::everything], %s from generate_series(1, $1) id',
+    execute (select format(
+        'insert into samples select id, array[row(%s)::everything], %s from generate_series(1, $1) id',
         string_agg(value, ', '),
-        string_agg(format('%s, case when id %% 2 = 0 and random() < 0.6 then array[%1$s, %1$s] end', value), ', ')) from columns)
+        string_agg(format('%s, case when id %% 2 = 0 and random() < 0.6 then array[%1$s, %1$s] end', value), ', '))
+        from columns)
     using count;
 end $$;

@@ -8,7 +8,8 @@ group by o.id;
 
 create view forms.grouped_subquery as
 select o.id, s.qty
-from sales.orders o left join (select order_id, sum(qty) as qty from sales.lines group by order_id) s on s.order_id = o.id;
+from sales.orders o
+    left join (select order_id, sum(qty) as qty from sales.lines group by order_id) s on s.order_id = o.id;
 
 create view forms.lateral_limit as
 select o.id, last.name
@@ -41,7 +42,8 @@ from sales.categories k left join sales.categories parent on parent.id = k.paren
 create view forms.many_to_many as
 select p.id, array(
     select c.name from sales.customers c
-    where c.id in (select o.customer_id from sales.orders o join sales.lines l on l.order_id = o.id where l.product_id = p.id)
+    where c.id in (select o.customer_id from sales.orders o join sales.lines l on l.order_id = o.id
+    where l.product_id = p.id)
     order by c.id) as buyers
 from sales.products p;
 
@@ -53,7 +55,8 @@ from sales.orders o
 where not exists (select from sales.lines l where l.order_id = o.id and qty > 22);
 
 create view forms.whole_rows as
-select o.id, (select jsonb_agg(to_jsonb(l) order by l.id) from sales.lines l where l.order_id = o.id) as lines, c as buyer
+select o.id, (select jsonb_agg(to_jsonb(l) order by l.id) from sales.lines l where l.order_id = o.id) as lines,
+    c as buyer
 from sales.orders o join sales.customers c on c.id = o.customer_id;
 
 create view forms.arrays as
@@ -68,7 +71,8 @@ select p.id, (select count(*) from sales.orders o where p.id = any (o.product_id
 create view forms.unions as
 select c.id, count(*) as orders, min(p.name) as product
 from sales.customers c
-join (select customer_id, id from sales.orders union all select payer_id, id from sales.orders) u on u.customer_id = c.id
+join (select customer_id, id from sales.orders union all select payer_id, id from sales.orders) u
+    on u.customer_id = c.id
 left join sales.lines l on l.order_id = u.id
 left join sales.products p on p.id = l.product_id
 group by c.id;

@@ -23,8 +23,11 @@ insert into sales.outages values ('notify'), ('screen');
 
 create function sales.handle(name text, event jsonb) returns text language plpgsql security definer as $$
 begin
-    insert into sales.handled values (name, (event ->> 'control_number')::bigint, event ->> 'event', coalesce(event ->> 'key', event ->> 'data'));
-    return case when name in (select handler from sales.outages) and event ->> 'key' = 'unlucky' then 'error' else 'success' end;
+    insert into sales.handled
+        values (name, (event ->> 'control_number')::bigint, event ->> 'event',
+                coalesce(event ->> 'key', event ->> 'data'));
+    return case when name in (select handler from sales.outages) and event ->> 'key' = 'unlucky'
+        then 'error' else 'success' end;
 end $$;
 
 create function sales.check_credit(event jsonb) returns text

@@ -8,7 +8,8 @@ select rowcast.set_setting('storage_budget', '2 GB');
 select rowcast.set_setting('retry_count', 5, 'unbound');
 select rowcast.set_setting('retry_wait', '1 hour', 'unbound');
 
-select rowcast.set_entity('sales.orders', name => 'Sales.Order', category => 'Selling', legal_entity_column => 'company',
+select rowcast.set_entity('sales.orders', name => 'Sales.Order', category => 'Selling',
+    legal_entity_column => 'company',
                           excluded_columns => '{card_number}');
 select rowcast.set_entity('sales.customers', numbers_as_strings => true);
 select rowcast.set_entity('sales.visits', old_row => 'key');
@@ -21,8 +22,10 @@ select rowcast.define_event('Sales.Period.Ended', '{"period": "date"}', company_
 select rowcast.define_event('Partner.Parcel.Shipped', '{"parcel": "integer"}');
 
 select rowcast.activate('Sales.Order', 'erp');
-select rowcast.activate('Sales.Order', 'hook', '{updated}', matching => '{"status": "paid", "amount": {"gte": 10}}', watch => '{status}');
-select rowcast.activate('Sales.Order', 'crm', '{created}', legal_entity => 'demf', matching => '{"amount": {"lt": 20}}');
+select rowcast.activate('Sales.Order', 'hook', '{updated}', matching => '{"status": "paid", "amount": {"gte": 10}}',
+    watch => '{status}');
+select rowcast.activate('Sales.Order', 'crm', '{created}', legal_entity => 'demf',
+    matching => '{"amount": {"lt": 20}}');
 select rowcast.activate('sales.customers', 'crm', version => 'v7');
 select rowcast.activate('sales.customers', 'kept');
 select rowcast.activate('sales.customers', 'hook', '{created}');

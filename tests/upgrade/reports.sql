@@ -3,12 +3,16 @@ create schema reports;
 do $$
 declare
     query constant text := (
-        select string_agg(format('select %L as name, count(r::text) from (select * from rowcast.%1$I) r', viewname), ' union all ')
+        select string_agg(format('select %L as name, count(r::text) from (select * from rowcast.%1$I) r', viewname),
+            ' union all ')
         from pg_views where schemaname = 'rowcast' and viewname !~ '^_');
 begin
     execute format('create view reports.sizes as %s', query);
-    execute format('create function reports.sizes_atomic() returns table (name text, count bigint) begin atomic %s; end', query);
-    execute format('create function reports.sizes_plpgsql() returns table (name text, count bigint) language plpgsql as %L',
+    execute format(
+        'create function reports.sizes_atomic() returns table (name text, count bigint) begin atomic %s; end',
+        query);
+    execute format(
+        'create function reports.sizes_plpgsql() returns table (name text, count bigint) language plpgsql as %L',
                    format('#variable_conflict use_column%sbegin return query %s; end', E'\n', query));
 end $$;
 

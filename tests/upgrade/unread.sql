@@ -1,5 +1,6 @@
 -- Written while no daemon runs. Each paragraph is a transaction.
-insert into sales.orders values (5001, 'usmf', 'open', 15, '4111', 'Größe "XL"'), (5002, 'demf', 'open', 15, '5500', null);
+insert into sales.orders values (5001, 'usmf', 'open', 15, '4111', 'Größe "XL"'),
+    (5002, 'demf', 'open', 15, '5500', null);
 update sales.orders set status = 'paid' where id in (11, 5001);
 update sales.orders set company = 'demf' where id = 2;
 delete from sales.orders where id = 4;

@@ -58,7 +58,8 @@ begin
     case dice % 16
         when 0, 1 then
             insert into sales.customers values (customer, label) on conflict do nothing;
-            insert into sales.orders (id, customer_id, payer_id) values (one, customer, customer) on conflict do nothing;
+            insert into sales.orders (id, customer_id, payer_id) values (one, customer, customer)
+                on conflict do nothing;
         when 2, 3, 4 then
             insert into sales.lines (order_id, product_id, qty)
             select id, product, other from sales.orders where id = one;
@@ -68,7 +69,8 @@ begin
             update sales.lines set order_id = o.id from sales.orders o where o.id = other and order_id = one;
         when 8 then
             update sales.orders
-            set status = (array['draft', 'open', 'paid'])[other % 3 + 1], company = (array['us', 'de'])[dice / 8192 % 2 + 1]
+            set status = (array['draft', 'open', 'paid'])[other % 3 + 1],
+                company = (array['us', 'de'])[dice / 8192 % 2 + 1]
             where id = one;
         when 9 then
             update sales.orders
